@@ -1,0 +1,1 @@
+from torchbvm.model.problem import Problem

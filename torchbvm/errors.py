@@ -1,0 +1,22 @@
+"""The exceptions. Each message names the cause and the fix."""
+
+
+class Error(Exception):
+    """The base of every error that torchbvm raises."""
+
+
+class ModelError(Error):
+    """The model or its training data cannot be analysed."""
+
+
+class ArgumentError(Error, ValueError):
+    """An argument has the wrong type, shape or value."""
+
+
+class TooLargeError(Error):
+    """The job would not fit in memory."""
+
+
+def require_count(name: str, value: object, minimum: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < minimum:
+        raise ArgumentError(f"{name} must be an integer of at least {minimum}, not {value!r}.")

@@ -1,0 +1,111 @@
+"""The user's own code, run on a private copy, as a function of the natural parameter values."""
+
+import contextlib
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from gpytorch import settings
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.likelihoods.noise_models import FixedGaussianNoise
+from linear_operator.utils.errors import NanError, NotPSDError
+from linear_operator.utils.warnings import NumericalWarning
+from torch import Tensor
+
+from torchbvm.errors import ModelError
+from torchbvm.model import substitutes
+from torchbvm.model.checks import check_model, check_size
+from torchbvm.model.observations import Observations
+from torchbvm.model.parameters import Parameters
+from torchbvm.model.private_copy import convert, isolated_copy
+from torchbvm.numerics.isolation import GLOBAL_STATE, borrowed_generator
+
+# What a model raises at a point where it cannot be evaluated. That rejects the point, not the model.
+NUMERICAL_FAILURES = (NotPSDError, NanError, torch.linalg.LinAlgError)
+
+
+class LiveModel:
+    def __init__(self, model: Any, fixed: Iterable[str], device: torch.device | None) -> None:
+        check_model(model)
+        self.device = device or model.train_targets.device
+        self.model = _prepared_copy(model, self.device)
+        self.parameters = Parameters(self.model, fixed)
+        check_size(self.model, len(self.parameters.names), self.device)
+        self.jittered = False  # whether GPyTorch has added jitter inside the model's own code
+        received = substitutes.install(self.model)
+        # Some kernels draw random features on first use.
+        with borrowed_generator(0, self.device), self.holding(self.parameters.current):
+            marginal = _checked_marginal(self.model, self.model.train_inputs)
+            self.observations = Observations(self.model.train_targets.double(), marginal)
+            self.kernel_inputs = dict(received)
+
+    def __call__(self, natural: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """(p,) to the mean (b, n), the covariance less its noise (b, n, n), and the noise (b, n)."""
+        with self.holding(natural):
+            return self.observations.parts(_marginal(self.model, self.model.train_inputs))
+
+    @contextlib.contextmanager
+    def holding(self, natural: Tensor) -> Iterator[None]:
+        """Inside, the model has these values (p,) and can be called."""
+        with _exact_settings() as caught, self.parameters.loaded(natural):
+            yield
+            self.jittered |= any(issubclass(item.category, NumericalWarning) for item in caught)
+
+
+@torch.no_grad()
+def marginal_at(model: Any, inputs: tuple[Tensor, ...], device: torch.device) -> MultivariateNormal:
+    """The distribution, noise included, that another model gives to targets at these inputs."""
+    private = _prepared_copy(model, device)
+    substitutes.install(private)
+    with borrowed_generator(0, device), _exact_settings():
+        return _checked_marginal(private, inputs)
+
+
+@contextlib.contextmanager
+def _exact_settings() -> Iterator[list[warnings.WarningMessage]]:
+    """Makes GPyTorch exact, eager and twice differentiable. Yields the warnings that it gives meanwhile."""
+    with GLOBAL_STATE, contextlib.ExitStack() as stack:
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float64)  # for kernels that make tensors without naming a dtype
+        stack.enter_context(settings.trace_mode(True))
+        stack.enter_context(settings.lazily_evaluate_kernels(False))
+        stack.enter_context(settings.debug(False))
+        stack.enter_context(settings.max_cholesky_size(2**62))
+        caught = stack.enter_context(warnings.catch_warnings(record=True))
+        warnings.simplefilter("always")
+        yield caught
+
+
+def _marginal(model: Any, inputs: tuple[Tensor, ...]) -> MultivariateNormal:
+    return model.likelihood(model.forward(*inputs), *inputs)
+
+
+def _checked_marginal(model: Any, inputs: tuple[Tensor, ...]) -> MultivariateNormal:
+    shapes = ", ".join(str(tuple(x.shape)) for x in inputs)
+    try:
+        marginal = _marginal(model, inputs)
+    except Exception as error:
+        raise ModelError(
+            f"The model failed in float64 on the training inputs, of shape {shapes}: {error!r}. Check that "
+            "model.likelihood(model(*model.train_inputs)) runs in train mode after model.double()."
+        ) from error
+    if not isinstance(marginal, MultivariateNormal):
+        raise ModelError(f"The model gave a {type(marginal).__name__}. Return a MultivariateNormal from forward.")
+    noise = getattr(model.likelihood, "noise_covar", None)
+    if isinstance(noise, FixedGaussianNoise) and noise.noise.shape[-1] != marginal.loc.shape[-1]:
+        raise ModelError(  # GPyTorch would drop the noise without a word
+            f"The likelihood holds {noise.noise.shape[-1]} fixed noise variances for inputs of shape {shapes}. "
+            "Set likelihood.noise to one variance per target."
+        )
+    return marginal
+
+
+def _prepared_copy(original: Any, device: torch.device) -> Any:
+    model = isolated_copy(original)
+    model.train()  # before the conversion: BoTorch swaps its untransformed inputs back in here
+    for module in model.modules():
+        if isinstance(module, torch.nn.modules.dropout._DropoutNd):
+            module.eval()
+    convert(model, device)
+    return model

@@ -1,0 +1,149 @@
+"""A model, together with the question that is asked about it."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, MultivariateNormal
+
+from torchbvm.errors import ArgumentError
+from torchbvm.model.coordinates import Coordinates
+from torchbvm.model.live import LiveModel
+from torchbvm.model.moments import batched_moments
+from torchbvm.model.priors import Box, Priors
+from torchbvm.model.private_copy import isolated_copy
+from torchbvm.model.scales import Scales
+from torchbvm.model.truth import truth_columns
+from torchbvm.numerics.gaussian import Moments
+from torchbvm.numerics.isolation import autograd_available
+from torchbvm.numerics.likelihood import Likelihood
+
+
+class Problem:
+    """The exact likelihood and the prior of a GPyTorch or BoTorch model's free parameters.
+
+    The model is copied: it is never changed, and later changes to it do not reach the problem.
+
+    Args:
+        model: any ``gpytorch.models.ExactGP`` with its training data.
+        coordinates: ``"log"`` takes the logarithm of each positive parameter, ``"natural"`` leaves the parameters
+            as GPyTorch shows them, and ``"precision"`` uses 1 / lengthscale².
+        prior: a `Box`, or a distribution of the natural value, for each name. Any other parameter keeps its
+            registered prior, or else gets a flat one on a wide box scaled to the data.
+        fixed: names of elements, tensors or modules to hold at their current values.
+        likelihood: ``"ml"``, the full Gaussian likelihood.
+        device: where to compute; by default, where the model is.
+
+    Attributes:
+        names: the p free parameters, in the order of ``model.named_parameters()``.
+        theta: (p,) the model's current values, in the coordinates.
+        route: how the model is evaluated, in words.
+    """
+
+    @autograd_available()
+    def __init__(
+        self,
+        model: Any,
+        coordinates: str = "log",
+        prior: Mapping[str, Box | Distribution] | None = None,
+        fixed: Iterable[str] = (),
+        likelihood: str = "ml",
+        device: torch.device | str | None = None,
+    ) -> None:
+        if likelihood != "ml":
+            raise ArgumentError(f'Unknown likelihood {likelihood!r}. The only one is "ml".')
+        if not isinstance(prior, Mapping | None):
+            raise ArgumentError('prior= takes a dictionary, such as {"likelihood.noise": torchbvm.Box(1e-4, 1)}.')
+        self.live = live = LiveModel(model, [fixed] if isinstance(fixed, str) else fixed or (), _device(device))
+        self._original = isolated_copy(model)
+        self.names = tuple(live.parameters.names)
+        self.device = live.parameters.current.device
+        self.coordinates = Coordinates(coordinates, live.parameters)
+        self.theta = self.coordinates.from_natural(live.parameters.current)
+
+        # The user's values may be far off scale, where a wrong recording could pass for a right one.
+        self.scales = Scales(live)
+        points = self.scales.near_typical(3)
+        moments, self.route = batched_moments(live, points[0], points[1:])
+        self.scales.probe(moments)
+        self.priors = Priors(live, self.scales, self.coordinates, prior or {})
+        columns = live.observations.columns
+        self.natural_likelihood = Likelihood(moments, columns[None], columns.shape[-1])
+        self.memory: dict[str, Any] = {}  # results that depend on nothing but the problem
+
+    def log_likelihood(self, theta: Tensor) -> Tensor:
+        """(..., p) to (...): exact, without priors, not divided by n, and differentiable.
+
+        It is -inf where the covariance is not numerically positive definite.
+        """
+        return self._over_points(self.natural_likelihood.differentiable_value, theta)
+
+    def log_prior(self, theta: Tensor) -> Tensor:
+        """(..., p) to (...): the prior density of theta in the coordinates, and -inf outside Θ."""
+
+        def log_prior(natural: Tensor) -> Tensor:
+            lower, upper = self.priors.support
+            inside = ((natural >= lower - 1e-12 * lower.abs()) & (natural <= upper + 1e-12 * upper.abs())).all(-1)
+            density = self.priors.log_density(natural) - self.coordinates.log_slope(natural).sum(-1)
+            return density.where(inside & ~density.isnan(), -torch.inf)
+
+        return self._over_points(log_prior, theta)
+
+    def moments(self, theta: Tensor) -> Moments:
+        """(..., p) to the targets' mean (..., b, n) and covariance (..., b, n, n), in b independent blocks."""
+        natural = self.to_natural(theta)
+        moments = self.natural_likelihood.moments(natural.reshape(-1, len(self.names)))
+        return Moments(*(part.reshape(*natural.shape[:-1], *part.shape[1:]) for part in moments))
+
+    def to_natural(self, theta: Tensor) -> Tensor:
+        """(..., p) in the coordinates to (..., p) as GPyTorch shows them."""
+        return self.coordinates.to_natural(self.checked(theta))
+
+    def from_natural(self, natural: Tensor) -> Tensor:
+        """The inverse of `to_natural`."""
+        return self.coordinates.from_natural(self.checked(natural))
+
+    def checked(self, theta: Any) -> Tensor:
+        """Points (..., p) as a float64 tensor on the problem's device."""
+        theta = torch.as_tensor(theta, dtype=torch.float64, device=self.device)
+        if theta.shape[-1:] != (len(self.names),):
+            raise ArgumentError(
+                f"theta has shape {tuple(theta.shape)}, but its last axis must hold the {len(self.names)} "
+                f"parameters {', '.join(self.names)}."
+            )
+        return theta
+
+    def expected_likelihood(self, truth: Any | MultivariateNormal) -> Likelihood:
+        """The log likelihood of natural values, averaged over data drawn from ``truth``."""
+        likelihood = self.natural_likelihood
+        return Likelihood(likelihood.moments, truth_columns(self.live, truth)[None], likelihood.replicates)
+
+    def model_at(self, natural: Tensor) -> Any:
+        """A copy of the user's model, in its own dtype, device and mode, with these natural values (p,)."""
+        model = isolated_copy(self._original)
+        was_training = model.training
+        self.live.parameters.write_into(model.train(), natural)
+        return model.train(was_training)  # BoTorch transforms its inputs here, with the new values
+
+    def _over_points(self, function: Callable[[Tensor], Tensor], theta: Tensor) -> Tensor:
+        natural = self.to_natural(theta)
+        flat = natural.reshape(-1, len(self.names))
+        return (function(flat) if len(flat) else flat.sum(-1)).reshape(natural.shape[:-1])
+
+    def __repr__(self) -> str:
+        return (
+            f"Problem({type(self._original).__name__}, n={self.live.observations.count}, p={len(self.names)}, "
+            f"coordinates={self.coordinates.name!r}, route={self.route!r})"
+        )
+
+
+def as_problem(model_or_problem: Any) -> Problem:
+    return model_or_problem if isinstance(model_or_problem, Problem) else Problem(model_or_problem)
+
+
+def _device(device: torch.device | str | None) -> torch.device | None:
+    try:
+        return None if device is None else torch.empty(0, dtype=torch.float64, device=device).device
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise ArgumentError(f"Cannot compute in float64 on {device!r}: {error}. Choose the CPU or a CUDA device.") from error

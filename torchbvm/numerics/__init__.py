@@ -1,0 +1,1 @@
+"""Gaussian algebra, maximisation, batching and weighted points. Knows only tensors."""

@@ -1,0 +1,68 @@
+"""Run a batched function in pieces that suit the device: the cache on a CPU, memory on a GPU."""
+
+import functools
+import math
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import psutil
+import torch
+from torch import Tensor
+
+Result = TypeVar("Result", bound=Tensor | tuple[Tensor, ...])
+
+_CPU_CHUNK_ENTRIES = 500_000
+_LIVE_COPIES = 32  # how many temporaries of an item's size a computation may hold at once
+_WORTH_A_THREAD = 40_000  # entries; on less, handing over the interpreter lock costs more than it gains
+
+
+def free_memory(device: torch.device) -> int:
+    """Bytes that can still be allocated."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    return int(psutil.virtual_memory().available)
+
+
+def in_chunks(function: Callable[..., Result], *batches: Tensor, entries: int, threads: bool = True) -> Result:
+    """``function(*batches)``, split along the first axis. ``entries`` is the size of one item's largest array.
+
+    On a CPU each of torch's threads takes whole chunks, which beats threading every small factorisation.
+    Pass ``threads=False`` where the caller's autograd or ``torch.func`` state must reach ``function``.
+    """
+    count, device = len(batches[0]), batches[0].device
+    budget = free_memory(device) // (8 * _LIVE_COPIES) if device.type == "cuda" else _CPU_CHUNK_ENTRIES
+    pieces = math.ceil(count / max(1, budget // max(1, entries)))
+    workers = torch.get_num_threads() if threads and device.type == "cpu" else 1
+    busy = min(workers, count, count * entries // _WORTH_A_THREAD)
+    if busy > 1 and busy * entries > _CPU_CHUNK_ENTRIES * _LIVE_COPIES:
+        busy = 1  # LAPACK threads such large items well, and holds only one of them in memory
+    if busy > 1:
+        pieces = min(count, busy * math.ceil(pieces / busy))
+    if pieces <= 1:
+        return function(*batches)
+    run: Callable[..., Any] = _pool(workers, os.getpid()).map if busy > 1 else map
+    results = list(run(function, *(batch.tensor_split(pieces) for batch in batches)))
+    if isinstance(results[0], Tensor):
+        return torch.cat(results)  # type: ignore[return-value]
+    rebuild = getattr(results[0], "_make", tuple)
+    return rebuild(torch.cat(parts) for parts in zip(*results, strict=True))
+
+
+@functools.cache
+def _pool(workers: int, process: int) -> ThreadPoolExecutor:
+    """Single-threaded workers. Keyed by process, because threads do not survive a fork."""
+    everyone = threading.Barrier(workers)
+
+    def go_single_threaded(_: int) -> None:
+        torch.get_num_threads()  # a thread's first query would overwrite the setting below
+        torch.set_num_threads(1)
+        everyone.wait()
+
+    pool = ThreadPoolExecutor(workers, thread_name_prefix="torchbvm")
+    list(pool.map(go_single_threaded, range(workers)))
+    torch.set_num_threads(workers)  # the workers' calls also changed the default for new threads
+    return pool

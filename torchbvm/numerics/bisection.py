@@ -1,0 +1,15 @@
+"""Find where a condition changes, elementwise."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+
+def last_true(holds: Callable[[Tensor], Tensor], inside: Tensor, outside: Tensor) -> Tensor:
+    """Going from ``inside``, where the condition holds, towards ``outside``: the last point where it still does."""
+    for _ in range(100):
+        middle = 0.5 * (inside + outside)
+        held = holds(middle)
+        inside, outside = torch.where(held, middle, inside), torch.where(held, outside, middle)
+    return inside

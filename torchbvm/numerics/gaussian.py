@@ -1,0 +1,79 @@
+"""The Gaussian log density and its derivatives by formula, without jitter.
+
+Shapes: B items, each of b independent blocks of n observations, with k columns of data per block.
+"""
+
+import math
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Moments(NamedTuple):
+    mean: Tensor  # (B, b, n)
+    covariance: Tensor  # (B, b, n, n)
+
+
+class Gaussian:
+    """N(mean, covariance) factorised once and confronted with data.
+
+    The first ``replicates`` of the ``columns`` (B, b, n, k) are observations. Any others are a square root of
+    the data's covariance, which turns the log density into its expectation over the data.
+    """
+
+    def __init__(self, moments: Moments, columns: Tensor, replicates: int) -> None:
+        self.replicates = replicates
+        self._spread_columns = columns.shape[-1] - replicates
+        self.factor, self._failure = torch.linalg.cholesky_ex(moments.covariance)
+        self._whitened = self._whiten(columns - self.per_column(moments.mean))
+
+    def per_column(self, mean: Tensor) -> Tensor:
+        """(..., n) to (..., n, k): a mean belongs to the observed columns only."""
+        observed = mean.unsqueeze(-1).expand(*mean.shape, self.replicates)
+        return torch.nn.functional.pad(observed, (0, self._spread_columns)) if self._spread_columns else observed
+
+    @cached_property
+    def log_density(self) -> Tensor:
+        """(B,), and -inf for an item whose covariance is not positive definite."""
+        blocks, size = self.factor.shape[1:3]
+        half_log_determinant = self.factor.diagonal(0, -2, -1).log().sum((1, 2))
+        constant = 0.5 * blocks * size * math.log(2 * math.pi)
+        value = -0.5 * self._whitened.square().sum((1, 2, 3)) - self.replicates * (half_log_determinant + constant)
+        return value.masked_fill(self._failure.any(1) | ~value.isfinite(), -math.inf)
+
+    @cached_property
+    def weights(self) -> Tensor:
+        """C⁻¹(y - m), (B, b, n, k)."""
+        return torch.linalg.solve_triangular(self.factor.mT, self._whitened, upper=True)
+
+    @cached_property
+    def precision(self) -> Tensor:
+        """C⁻¹, (B, b, n, n). Meaningless where the log density is -inf."""
+        # A zero pivot would make the whole batch raise.
+        self.factor.diagonal(0, -2, -1).masked_fill_(self._failure.bool().unsqueeze(-1), 1.0)
+        return torch.cholesky_inverse(self.factor).mT  # symmetric; this way round it is row-major
+
+    def sensitivities(self) -> Moments:
+        """The derivatives of the log density in the mean and in the covariance."""
+        precision, weights = self.precision.flatten(0, 1), self.weights.flatten(0, 1)
+        in_covariance = torch.baddbmm(precision, weights, weights.mT, beta=-0.5 * self.replicates, alpha=0.5)
+        return Moments(self.weights[..., : self.replicates].sum(-1), in_covariance.view(self.factor.shape))
+
+    def inner_products(self, vectors: Tensor) -> Tensor:
+        """v_i' C⁻¹ v_j summed over blocks and columns: (B, p, b, n, k) to (B, p, p)."""
+        count, p, blocks, size, _ = vectors.shape
+        whitened = self._whiten(vectors.permute(0, 2, 3, 4, 1).reshape(count, blocks, size, -1))
+        flat = whitened.reshape(count, -1, p)
+        return flat.mT @ flat
+
+    def _whiten(self, columns: Tensor) -> Tensor:
+        return torch.linalg.solve_triangular(self.factor, columns, upper=False)
+
+
+def trace_products(matrices: Tensor) -> Tensor:
+    """tr(M_i M_j) summed over blocks: (B, p, b, n, n) to (B, p, p)."""
+    flat = matrices.flatten(2)
+    # One transpose at a time, so that memory stays at p n².
+    return torch.stack([(flat @ matrix.mT.flatten(1).unsqueeze(-1)).squeeze(-1) for matrix in matrices.unbind(1)], -1)

@@ -1,0 +1,62 @@
+"""Keep our work and the caller's global state apart."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from torchbvm.errors import require_count
+
+# Held while process-wide state (generators, default dtype, GPyTorch's settings) is borrowed.
+GLOBAL_STATE = threading.RLock()
+
+_SOBOL_BITS = torch.quasirandom.SobolEngine.MAXBIT
+
+
+@contextlib.contextmanager
+def autograd_available() -> Iterator[None]:
+    """Lets a public call differentiate even under the caller's ``no_grad`` or ``inference_mode``."""
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+def new_generator(seed: int) -> torch.Generator:
+    """A private CPU generator, so that a seed gives the same numbers whatever the device."""
+    require_count("seed", seed, 0)
+    return torch.Generator().manual_seed(seed % 2**64)
+
+
+def next_seed(generator: torch.Generator) -> int:
+    return int(torch.randint(2**31, (), generator=generator, device="cpu"))
+
+
+@contextlib.contextmanager
+def borrowed_generator(seed: int, device: torch.device) -> Iterator[None]:
+    """Seeds torch's global generator for code that can use no other, and restores it afterwards."""
+    with GLOBAL_STATE, torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            with torch.cuda.device(device):
+                torch.cuda.manual_seed(seed)
+        yield
+
+
+class SobolStreams:
+    """Independent randomisations of one Sobol sequence. Their spread measures the error of an average."""
+
+    def __init__(self, dimension: int, streams: int, generator: torch.Generator) -> None:
+        with torch.device("cpu"):
+            self._engine = torch.quasirandom.SobolEngine(dimension)
+            self._shifts = torch.randint(2**_SOBOL_BITS, (streams, dimension), generator=generator)
+
+    def draw(self, count: int) -> Tensor:
+        """The next (count, streams, dimension) points, on the CPU, strictly inside the unit cube."""
+        digits = (self._engine.draw(count, dtype=torch.float64) * 2**_SOBOL_BITS).long()
+        return ((digits[:, None] ^ self._shifts).double() + 0.5) / 2**_SOBOL_BITS
+
+
+def fixed_points(count: int, dimension: int, device: torch.device) -> Tensor:
+    """(count, dimension) well-spread points of the unit cube, the same on every call."""
+    return SobolStreams(dimension, 1, new_generator(0)).draw(count)[:, 0].to(device)

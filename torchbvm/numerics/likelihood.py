@@ -1,0 +1,151 @@
+"""The log likelihood of a parametrised Gaussian: values, gradients and curvatures, for many points and data sets."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchbvm.numerics.batching import Result, in_chunks
+from torchbvm.numerics.gaussian import Gaussian, Moments, trace_products
+from torchbvm.numerics.maximiser import Slope
+
+
+class Curvatures(NamedTuple):
+    """Each (B, p, p)."""
+
+    negative_hessian: Tensor
+    fisher: Tensor  # its expectation, were the model at this point true
+    score_covariance: Tensor  # under the data's stated covariance; without one, the Fisher information
+
+
+@dataclass(frozen=True)
+class Likelihood:
+    """Methods take points ``x`` (B, p) and, if there are several data sets, the index (B,) of each point's own."""
+
+    moments: Callable[[Tensor], Moments]
+    columns: Tensor  # (data sets, b, n, k), as `Gaussian` reads them
+    replicates: int
+
+    @property
+    def entries(self) -> int:
+        _, blocks, size, width = self.columns.shape
+        return blocks * size * max(size, width)
+
+    def composed(self, transform: Callable[[Tensor], Tensor]) -> "Likelihood":
+        """The same likelihood as a function of ``transform``'s argument."""
+        return replace(self, moments=lambda x: self.moments(transform(x)))
+
+    def value(self, x: Tensor, data: Tensor | None = None) -> Tensor:
+        """(B,), with no graph attached."""
+        return self._chunked(torch.no_grad()(self._value), x, data)
+
+    def differentiable_value(self, x: Tensor) -> Tensor:
+        """(B,), open to autograd and ``torch.func`` to any order."""
+        return self._chunked(self._value, x, None, threads=False)
+
+    def value_and_gradient(self, x: Tensor, data: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """(B,) and (B, p)."""
+
+        def chunk(x: Tensor, data: Tensor) -> tuple[Tensor, Tensor]:
+            gaussian, _, gradient = self._first_order(x, data)
+            return gaussian.log_density, gradient
+
+        return self._chunked(chunk, x, data)
+
+    def slope(self, x: Tensor, steps: Tensor, data: Tensor | None = None) -> Slope:
+        """The value, the exact gradient and the average information, a cheap stand-in for the curvature.
+
+        It only steers a search, so forward differences of size ``steps`` (p,) are accurate enough.
+        """
+
+        @torch.no_grad()
+        def response(x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+            mean, covariance = self.moments(x)
+            return mean, covariance @ weights
+
+        def chunk(x: Tensor, data: Tensor) -> Slope:
+            gaussian, moments, gradient = self._first_order(x, data)
+            count, p = x.shape
+            shifted = (x.unsqueeze(1) + steps.diag()).flatten(0, 1)
+            weights = gaussian.weights
+            mean, pulled = in_chunks(response, shifted, weights.repeat_interleave(p, 0), entries=self.entries)
+            mean = mean.unflatten(0, (count, p)) - moments.mean.unsqueeze(1)
+            pulled = pulled.unflatten(0, (count, p)) - (moments.covariance @ weights).unsqueeze(1)
+            both = torch.cat([mean.unsqueeze(-1) * self.replicates**0.5, pulled * 0.5**0.5], -1)
+            return Slope(gaussian.log_density, gradient, gaussian.inner_products(both) / steps.outer(steps))
+
+        return self._chunked(chunk, x, data)
+
+    def curvatures(self, x: Tensor, data: Tensor | None = None) -> Curvatures:
+        """Exact second-order quantities."""
+        return self._chunked(self._curvatures, x, data, copies=x.shape[-1])
+
+    def _value(self, x: Tensor, data: Tensor) -> Tensor:
+        return self._gaussian(self.moments(x), data).log_density
+
+    def _gaussian(self, moments: Moments, data: Tensor) -> Gaussian:
+        return Gaussian(moments, self.columns if len(self.columns) == 1 else self.columns[data], self.replicates)
+
+    @torch.enable_grad()
+    def _first_order(self, x: Tensor, data: Tensor) -> tuple[Gaussian, Moments, Tensor]:
+        x = x.detach().requires_grad_()
+        moments = self.moments(x)
+        values = Moments(moments.mean.detach(), moments.covariance.detach())
+        gaussian = self._gaussian(values, data)
+        return gaussian, values, _pull_back(moments, gaussian.sensitivities(), x)
+
+    @torch.enable_grad()
+    def _curvatures(self, x: Tensor, data: Tensor) -> Curvatures:
+        x = x.detach().requires_grad_()
+        moments = self.moments(x)
+        gaussian = self._gaussian(Moments(moments.mean.detach(), moments.covariance.detach()), data)
+        sensitivities = Moments(*(part.requires_grad_() for part in gaussian.sensitivities()))
+        gradient = _pull_back(moments, sensitivities, x, create_graph=True)
+
+        # The gradient is linear in the sensitivities, so differentiating its element i in them gives m_i and C_i,
+        # and differentiating it in x gives the Hessian's terms in m_ij and C_ij. Reverse mode alone suffices.
+        count, p = x.shape
+        second_order, means, pulled = [], [], []
+        relative = x.new_empty(count, p, *moments.covariance.shape[1:])  # C⁻¹ C_i
+        for i in range(p):
+            row, mean, covariance = _derivatives(gradient[:, i].sum(), (x, *sensitivities))
+            second_order.append(row)
+            means.append(mean)
+            pulled.append(covariance @ gaussian.weights + gaussian.per_column(mean))
+            relative[:, i] = gaussian.precision @ covariance
+        shifts = torch.stack(pulled, 1)
+        traces = 0.5 * self.replicates * trace_products(relative)
+        hessian = torch.stack(second_order, 1) + traces - gaussian.inner_products(shifts)
+        fisher = traces + self.replicates * gaussian.inner_products(torch.stack(means, 1).unsqueeze(-1))
+        root = self.columns[data][..., self.replicates :]
+        score = self._score_covariance(gaussian, relative, shifts, root) if root.shape[-1] else fisher
+        return Curvatures(*(0.5 * (matrix + matrix.mT) for matrix in (-hessian, fisher, score)))
+
+    def _score_covariance(self, gaussian: Gaussian, relative: Tensor, shifts: Tensor, root: Tensor) -> Tensor:
+        """½ tr(U_i K U_j K) + b_i' K b_j, where K = root root' / replicates is one column's true covariance."""
+        solved = gaussian.weights[..., self.replicates :].unsqueeze(1)  # C⁻¹ root
+        quadratic = trace_products(root.mT.unsqueeze(1) @ relative @ solved)
+        linear = (solved.mT @ shifts[..., : self.replicates]).flatten(2)
+        return (0.5 * quadratic + linear @ linear.mT) / self.replicates
+
+    def _chunked(
+        self, function: Callable[..., Result], x: Tensor, data: Tensor | None, copies: int = 1, threads: bool = True
+    ) -> Result:
+        data = torch.zeros(len(x), dtype=torch.long, device=x.device) if data is None else data
+        return in_chunks(function, x, data, entries=copies * self.entries, threads=threads)
+
+
+def _pull_back(moments: Moments, sensitivities: Moments, x: Tensor, create_graph: bool = False) -> Tensor:
+    pairs = [pair for pair in zip(moments, sensitivities, strict=True) if pair[0].requires_grad]
+    if not pairs:
+        return torch.zeros_like(x)
+    outputs, cotangents = zip(*pairs, strict=True)
+    return torch.autograd.grad(outputs, x, cotangents, create_graph=create_graph, materialize_grads=True)[0]
+
+
+def _derivatives(scalar: Tensor, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    if not scalar.requires_grad:
+        return tuple(map(torch.zeros_like, inputs))
+    return torch.autograd.grad(scalar, inputs, retain_graph=True, materialize_grads=True)
