@@ -1,1 +1,39 @@
+"""Error bars for the hyperparameters of GPyTorch and BoTorch models, and whether to trust them."""
+
+from torchbvm import diagnostics
+from torchbvm.diagnostics import Finding, Report, diagnose
+from torchbvm.errors import ArgumentError, Error, ModelError, TooLargeError
+from torchbvm.inference.compare import Comparison, compare
+from torchbvm.inference.information import Information, information
+from torchbvm.inference.mle import MLE, mle
+from torchbvm.inference.posterior import Posterior, posterior
+from torchbvm.model.priors import Box
 from torchbvm.model.problem import Problem
+from torchbvm.samplers.grid import Grid
+from torchbvm.samplers.hamiltonian import HMC, NUTS
+from torchbvm.samplers.importance import Importance
+
+__all__ = [
+    "HMC",
+    "MLE",
+    "NUTS",
+    "ArgumentError",
+    "Box",
+    "Comparison",
+    "Error",
+    "Finding",
+    "Grid",
+    "Importance",
+    "Information",
+    "ModelError",
+    "Posterior",
+    "Problem",
+    "Report",
+    "TooLargeError",
+    "compare",
+    "diagnose",
+    "diagnostics",
+    "information",
+    "mle",
+    "posterior",
+]

@@ -36,7 +36,7 @@ class Unconstrained:
         self._exponential = in_logs | half_line
         self._exponent = self._exponential.double()
         self._anchor = torch.where(lower.isfinite(), lower, upper).where(half_line, 0.0)
-        self._sign = torch.where(half_line & upper.isfinite(), -1.0, 1.0).double()
+        self.sign = torch.where(half_line & upper.isfinite(), -1.0, 1.0).double()  # of d natural / d u
         self._log_scale = (self._width / math.sqrt(2 * math.pi)).log().where(self.bounded, 0.0)
 
     def forward(self, u: Tensor) -> tuple[Tensor, Tensor]:
@@ -47,14 +47,20 @@ class Unconstrained:
         log_slope = exponent = inner * self._exponent
         if self._any_bounded:
             log_slope = exponent + self._log_scale - 0.5 * u.square() * self.bounded
-        return torch.where(self._exponential, self._anchor.addcmul(self._sign, exponent.exp()), inner), log_slope
+        return torch.where(self._exponential, self._anchor.addcmul(self.sign, exponent.exp()), inner), log_slope
 
     def to_natural(self, u: Tensor) -> Tensor:
         return self.forward(u)[0]
 
     def from_natural(self, natural: Tensor) -> Tensor:
         """Finite even on an edge, which is moved slightly inside."""
-        distance = ((natural - self._anchor) * self._sign).maximum(1e-3 * self._anchor.abs()).clamp_min(1e-300)
+        distance = ((natural - self._anchor) * self.sign).maximum(1e-3 * self._anchor.abs()).clamp_min(1e-300)
         inner = torch.where(self._exponential, distance.log(), natural)
-        fraction = ((inner - self._low) / self._width).clamp(1e-3, 1 - 1e-3)
+        fraction = (inner - self._low) / self._width
+        fraction = fraction.where(fraction > 1e-12, 0.02).where(fraction < 1 - 1e-12, 0.98)
         return torch.where(self.bounded, torch.special.ndtri(fraction), inner)
+
+    def step(self, step: Tensor) -> Tensor:
+        """A large but not wild move in u, given one in log-where-positive units; both (p,)."""
+        on_line = torch.where(self._exponential, 1.0, step)
+        return torch.where(self.bounded, (2.5 * on_line / self._width).clamp_max(0.3), on_line)

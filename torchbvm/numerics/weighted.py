@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchbvm.numerics.batching import in_chunks
+from torchbvm.numerics.interpolation import interpolate
 
 
 class Estimate(NamedTuple):
@@ -33,9 +34,14 @@ class WeightedPoints:
     @staticmethod
     def jackknifed(points: Tensor, log_density: Tensor, log_weights: Tensor, groups: Tensor) -> "WeightedPoints":
         """From random points whose ``log_weights`` (N,) average to the integral, in independent ``groups`` (N,)."""
-        kept = groups != torch.arange(-1, int(groups.max()) + 1, device=groups.device)[:, None]
-        rows = log_weights.masked_fill(~kept, -math.inf) - kept.sum(-1, keepdim=True).double().log()
+        rows = log_weights + WeightedPoints.jackknife_rows(groups, int(groups.max()) + 1)
         return WeightedPoints(points, log_density, rows, random=True)
+
+    @staticmethod
+    def jackknife_rows(groups: Tensor, count: int) -> Tensor:
+        """(1 + count, N): the log weights of a plain average, then of each that leaves one of the groups (N,) out."""
+        kept = (groups != torch.arange(-1, count, device=groups.device)[:, None]).double()
+        return (kept / kept.sum(-1, keepdim=True)).log()
 
     def without_empty_points(self) -> "WeightedPoints":
         kept = self.log_density.isfinite()
@@ -72,6 +78,28 @@ class WeightedPoints:
         variances = self.weights[0] @ (self.points - self.means[0]).square()
         return variances / self.estimate(self.means).error.square()
 
+    @cached_property
+    def largest_error(self) -> float:
+        """Over the log total, and over the means and covariances in units of the standard deviations."""
+        spread = self.covariances[0].diagonal().sqrt()
+        errors = [
+            self.estimate(self.log_totals).error,
+            (self.estimate(self.means).error / spread).max(),
+            (self.estimate(self.covariances).error / spread.outer(spread)).max() / 2,
+        ]
+        return float(torch.stack(errors).nan_to_num(math.inf, math.inf).max())
+
+    @cached_property
+    def factors(self) -> Tensor:
+        """(1 + R, p, p): Cholesky factors of the covariances, NaN where there is none."""
+        factors, failed = torch.linalg.cholesky_ex(self.covariances)
+        return factors.masked_fill(failed.bool()[:, None, None], math.nan)
+
+    def standardised(self, rows: Tensor | int = 0, points: Tensor | None = None) -> Tensor:
+        """(..., N, p): the points, or others, with zero mean and identity covariance under these weightings."""
+        centred = (self.points if points is None else points) - self.means[rows].unsqueeze(-2)
+        return torch.linalg.solve_triangular(self.factors[rows].mT, centred, upper=True, left=False)
+
     def estimate(self, rows: Tensor) -> Estimate:
         """A quantity computed under each weighting, (1 + R, ...), as a value with its error."""
         return Estimate(rows[0], self.error_from(rows[1:] - rows[0]))
@@ -89,14 +117,14 @@ class WeightedPoints:
     def quantile(self, levels: Tensor) -> Tensor:
         """(q,) to (q, p)."""
         values, below = self._distribution_functions(self.weights[0])
-        return _interpolate(levels.expand(len(values), -1), below, values).T
+        return interpolate(levels.expand(len(values), -1), below, values).T
 
     def probability_between(self, lower: Tensor, upper: Tensor) -> Estimate:
         """Each coordinate's mass in its own interval; all (p,)."""
         if self.random:
             return self.estimate(self.weights @ ((self.points >= lower) & (self.points <= upper)).double())
         ends = torch.stack([lower, upper], -1)
-        rows = [_interpolate(ends, *self._distribution_functions(weights)).diff()[:, 0] for weights in self.weights]
+        rows = [interpolate(ends, *self._distribution_functions(weights)).diff()[:, 0] for weights in self.weights]
         return self.estimate(torch.stack(rows))
 
     def _distribution_functions(self, weights: Tensor) -> tuple[Tensor, Tensor]:
@@ -106,10 +134,13 @@ class WeightedPoints:
         return values, ordered.cumsum(-1) - 0.5 * ordered
 
 
-def _interpolate(x: Tensor, knots: Tensor, values: Tensor) -> Tensor:
-    """Piecewise linear along the last axis, and constant beyond the ends."""
-    right = torch.searchsorted(knots.contiguous(), x.contiguous()).clamp_max(knots.shape[-1] - 1)
-    left = (right - 1).clamp_min(0)
-    start, end = knots.gather(-1, left), knots.gather(-1, right)
-    fraction = ((x - start) / (end - start)).nan_to_num(0.0).clamp(0, 1)
-    return values.gather(-1, left).lerp(values.gather(-1, right), fraction)
+def kish_size(log_weights: Tensor) -> Tensor:
+    """(..., N) to (...): how many equally weighted points the weighted ones are worth."""
+    return log_weights.softmax(-1).square().sum(-1).reciprocal().nan_to_num(0.0)
+
+
+def resample(weights: Tensor, count: int, offset: Tensor | float = 0.5) -> Tensor:
+    """(count,) ascending indices, each as frequent as its weight allows. ``offset`` lies in (0, 1)."""
+    levels = (torch.arange(count, dtype=weights.dtype, device=weights.device) + offset) / count
+    cumulative = weights.cumsum(0)
+    return torch.searchsorted(cumulative, levels * cumulative[-1])

@@ -1,0 +1,92 @@
+"""A report as text: context, a row for each parameter, the verdict, the findings, then the theorem's statistics."""
+
+import itertools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from torchbvm.diagnostics.ball import normal_tail
+from torchbvm.text import listed, numbered, paragraph, rounded, table
+
+if TYPE_CHECKING:
+    from torchbvm.diagnostics.report import Report, Row
+
+_MEANINGS = {
+    "trustworthy": 'Quote "estimate ± standard error": every Wald 95% interval holds at least 90% of the posterior.',
+    "marginal": "The standard errors are a rough guide only. Prefer the posterior intervals.",
+    "unreliable": 'Do not quote "estimate ± standard error". Use the posterior intervals.',
+    "undetermined": "The computation could not tell whether the standard errors can be trusted.",
+}
+_COORDINATES = {
+    "log": "the logarithm of each positive parameter",
+    "natural": "natural units",
+    "precision": "1 / lengthscale², and natural units for the rest",
+}
+_LABELS = {
+    "mean_gap": "mean gap (T4)",
+    "covariance_gap": "covariance gap (T5)",
+    "mgf_gap": "generating-function gap (T6)",
+    "total_variation": "total variation",
+    "hellinger": "bounded Hellinger H²",
+    "tail_probability": "tail probability",
+}
+
+
+def render(report: "Report") -> str:
+    problem = report.problem
+    heading = ["parameter", "estimate", "std. error", "Wald 95%", "posterior 95%", "mass in Wald"]
+    sections = [
+        f"{type(problem.live.model).__name__}: {problem.live.observations.count:,} observations, "
+        f"{len(report.rows)} free parameter{'s' * (len(report.rows) > 1)}, "
+        f"maximum log likelihood {report.mle.log_likelihood:.2f}",
+        table([heading, *map(_cells, report.rows)]),
+        paragraph(f"{report.verdict.upper()}. {_MEANINGS[report.verdict]}", "Verdict: "),
+        numbered(f"{finding.message} {finding.remedy}" for finding in report.findings),
+        _statistics(report) if report.errors else "",
+        "\n".join(paragraph(text, f"{label:<13}") for label, text in _context(report)),
+    ]
+    return "\n\n".join(filter(None, sections))
+
+
+def _cells(row: "Row") -> list[str]:
+    def interval(ends: tuple[float, float] | None) -> str:
+        # An end of a quantile interval is known to about a fiftieth of the width.
+        return "-" if ends is None else f"[{', '.join(rounded(end, (ends[1] - ends[0]) / 2) for end in ends)}]"
+
+    return [
+        row.name,
+        rounded(row.estimate, row.standard_error or 0.0, 3),
+        "-" if row.standard_error is None else rounded(row.standard_error, 0.0),
+        interval(row.wald_interval),
+        interval(row.posterior_interval),
+        "-" if row.wald_mass is None else f"{row.wald_mass:.0%}",
+    ]
+
+
+def _statistics(report: "Report") -> str:
+    rows = [["distance from a normal posterior", "value", "error", "if normal"]]
+    for name, label in _LABELS.items():
+        ideal = f"{normal_tail(len(report.rows)):.3g}" if name == "tail_probability" else "0"
+        if name in report.errors:
+            value, error = float(getattr(report, name)), float(report.errors[name])
+            rows.append([label, rounded(value, max(10 * error, 1e-3 * value), 1), f"{error:.1g}", ideal])
+        else:
+            rows.append([label, "not resolved", "-", ideal])
+    return table(rows)
+
+
+def _context(report: "Report") -> Iterator[tuple[str, str]]:
+    problem, result = report.problem, report.posterior
+    yield "Estimates", "maximum likelihood, without priors; standard errors from the observed information"
+    yield "Coordinates", f"{_COORDINATES[problem.coordinates.name]}, for Wald intervals, flat priors and distances"
+    yield "D0²", f"the expected information at {'θ*, under the given truth' if report.given_truth else 'the estimate'}"
+    label = "Priors"
+    for prior, rows in itertools.groupby(report.rows, lambda row: row.prior):
+        yield label, f"{listed([row.name for row in rows], 3)}: {prior}"
+        label = ""
+    if result.converged:
+        edges = [name for finding in report.findings if finding.code == "box_edge" for name in finding.parameters]
+        yield "Range edges", f"they affect {listed(edges)}" if edges else "none affects the answer"
+    checks = ", ".join(f"{name} {value:,.{'0f' if value > 20 else '3g'}}" for name, value in result.checks.items())
+    yield "Posterior", f"{result.reason} ({result.evaluations:,} likelihood values; {checks})"
+    for note in report.notes:
+        yield "Note", note

@@ -1,0 +1,88 @@
+"""The result of a diagnosis, as data."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from torchbvm.diagnostics.findings import Finding
+from torchbvm.diagnostics.rendering import render
+from torchbvm.inference.information import Information
+from torchbvm.inference.mle import MLE
+from torchbvm.inference.posterior import Posterior
+from torchbvm.model.problem import Problem
+
+STATISTICS = ("mean_gap", "covariance_gap", "mgf_gap", "tail_probability", "hellinger", "total_variation")
+
+
+class Row(NamedTuple):
+    """One parameter, in natural units. What does not exist, or could not be computed, is None."""
+
+    name: str
+    estimate: float
+    standard_error: float | None
+    wald_interval: tuple[float, float] | None  # 95%, symmetric in the coordinates
+    posterior_interval: tuple[float, float] | None  # 95%, with equal tails
+    wald_mass: float | None  # the posterior probability of the Wald interval
+    wald_mass_error: float | None
+    prior: str
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """Each of the theorem's statistics is a scalar tensor, or None if it is not resolved; `errors` has their errors."""
+
+    verdict: str
+    rows: tuple[Row, ...]
+    findings: tuple[Finding, ...]
+    notes: tuple[str, ...]  # about how the model was read; they do not affect the verdict
+    mle: MLE
+    information: Information
+    posterior: Posterior
+    given_truth: bool
+    errors: dict[str, Tensor] = field(default_factory=dict)
+    mean_gap: Tensor | None = None
+    covariance_gap: Tensor | None = None
+    mgf_gap: Tensor | None = None
+    tail_probability: Tensor | None = None
+    hellinger: Tensor | None = None
+    total_variation: Tensor | None = None
+
+    @property
+    def problem(self) -> Problem:
+        return self.posterior.problem
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain Python values that ``json.dumps`` accepts. A number that is not finite becomes None."""
+        result = self.posterior
+        return _plain(
+            {
+                "verdict": self.verdict,
+                "observations": self.problem.live.observations.count,
+                "coordinates": self.problem.coordinates.name,
+                "log_likelihood": self.mle.log_likelihood,
+                "log_evidence": result.log_evidence if result.converged else None,
+                "method": result.method,
+                "converged": result.converged,
+                "checks": result.checks,
+                "parameters": {row.name: dict(zip(row._fields[1:], row[1:], strict=True)) for row in self.rows},
+                **{name: getattr(self, name) for name in STATISTICS},
+                "errors": self.errors,
+                "findings": [asdict(finding) for finding in self.findings],
+                "notes": self.notes,
+            }
+        )
+
+    def __repr__(self) -> str:
+        return render(self)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return [_plain(item) for item in value]
+    if isinstance(value, Tensor | float):
+        return float(value) if math.isfinite(value) else None
+    return value

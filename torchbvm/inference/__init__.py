@@ -1,0 +1,1 @@
+"""The maximum likelihood estimate, the information, the posterior and the evidence of a problem."""

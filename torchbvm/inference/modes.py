@@ -1,0 +1,62 @@
+"""Where the posterior's peaks are, and how wide they and the prior are."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchbvm.errors import ModelError
+from torchbvm.inference.density import PosteriorDensity
+from torchbvm.inference.memory import remembered
+from torchbvm.inference.search import climb, likelihood_optima
+from torchbvm.model.problem import Problem
+from torchbvm.numerics.maximiser import Region
+from torchbvm.samplers.proposal import Landmarks
+
+_NEGLIGIBLE = 20.0  # a mode this far below the heaviest in log mass is left to the guard over the whole prior
+
+
+@remembered
+def landmarks(problem: Problem) -> Landmarks:
+    density = PosteriorDensity(problem)
+    starts = density.space.from_natural(problem.scales.search_space.to_natural(likelihood_optima(problem).x))
+    centre, scale = _prior_moments(density, starts[0])
+    # The prior may favour a region that has no maximum of the likelihood.
+    starts = torch.cat([starts.clamp(centre - 3 * scale, centre + 3 * scale), starts[:1], centre[None]])
+    limit = torch.where(density.space.bounded, 30.0, math.inf).double()
+    modes = climb(density.slope, starts, Region(-limit, limit, density.step))
+    if not len(modes.x):
+        raise ModelError(
+            "The posterior density is zero at every maximum of the likelihood and at the prior's centre. "
+            "Check that the priors allow values near the data's scale."
+        )
+    # No wider than the prior allows, where the curvature is next to nothing.
+    floor = 0.1 / scale.square() + 1e-10 * modes.curvature.diagonal(0, -2, -1)
+    factors = torch.linalg.cholesky(torch.cholesky_inverse(torch.linalg.cholesky(modes.curvature + floor.diag_embed())))
+    log_masses = modes.value + factors.diagonal(0, -2, -1).log().sum(-1)
+    kept = log_masses.argsort(descending=True)[: int((log_masses > log_masses.max() - _NEGLIGIBLE).sum())]
+    return Landmarks(modes.x[kept], factors[kept], log_masses[kept], centre, scale)
+
+
+def laplace_log_evidence(problem: Problem) -> Tensor:
+    """From the exact curvature at the heaviest mode; NaN if that is not a peak."""
+    density, mode = PosteriorDensity(problem), landmarks(problem).modes[0]
+    factor, failure = torch.linalg.cholesky_ex(density.negative_hessian(mode))
+    log_volume = 0.5 * len(mode) * math.log(2 * math.pi) - factor.diagonal().log().sum()
+    return (density.log_density(mode[None])[0] + log_volume).masked_fill(failure.bool(), math.nan)
+
+
+def _prior_moments(density: PosteriorDensity, point: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and standard deviation (p,) of each coordinate under the prior, the others staying at ``point``."""
+    rungs = torch.linspace(-8, 8, 65, dtype=point.dtype, device=point.device)[:, None]
+    centre, scale = point, density.step
+    moved = torch.ones_like(point).diag().bool()
+    for _ in range(12):  # each ladder is placed by the one before, until it resolves the prior
+        ladder = centre + 0.2 * scale * rungs.sinh()
+        log_prior = density.log_prior(torch.where(moved, ladder[:, None], point).flatten(0, 1)).view_as(ladder)
+        weights = (log_prior + rungs.cosh().log()).softmax(0).nan_to_num(1 / len(rungs))
+        centre = (weights * ladder).sum(0)
+        scale = (weights * (ladder - centre).square()).sum(0).sqrt().maximum(0.1 * scale)
+        if weights.max() < 0.3:
+            break
+    return centre, scale

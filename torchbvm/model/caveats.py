@@ -1,0 +1,29 @@
+"""Ways in which the model that is analysed may differ from the one that its user has in mind."""
+
+from collections.abc import Iterator
+
+from gpytorch.kernels import InducingPointKernel
+
+from torchbvm.model.problem import Problem
+
+
+def caveats(problem: Problem) -> Iterator[str]:
+    live = problem.live
+    if (transform := getattr(live.model, "outcome_transform", None)) is not None:
+        yield (
+            f"The parameters describe the targets after {type(transform).__name__}, whose own uncertainty is not counted."
+        )
+    if any(isinstance(module, InducingPointKernel) for module in live.model.modules()):
+        yield (
+            "The model analysed is N(mean, low-rank kernel + noise), with the inducing points held fixed. GPyTorch "
+            "trains a lower bound with an extra trace term, whose optimum differs."
+        )
+    if live.observations.task_major:
+        yield (
+            "GPyTorch's log_prob pairs the targets wrongly when interleaved=False, so a fit made with it is suspect. "
+            "Here they are paired correctly."
+        )
+    if live.jittered:
+        yield "GPyTorch added jitter inside the model's own code at some points, so the likelihood is not exact there."
+    if problem.route != "recorded":
+        yield f"The model is evaluated by a slower route: {problem.route}."

@@ -1,0 +1,94 @@
+"""The points that an adaptive importance sampler has drawn, and the proposals that they came from."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from torchbvm.numerics.isolation import SobolStreams
+from torchbvm.numerics.weighted import WeightedPoints, kish_size
+from torchbvm.samplers.contract import Sketch, Target
+from torchbvm.samplers.proposal import Proposal
+
+STREAMS = 32
+
+
+class Pool:
+    """All the points (N, p) so far, the last ``latest_count`` of them from the present proposal."""
+
+    def __init__(self, target: Target, generator: torch.Generator, proposal: Proposal) -> None:
+        self._target, self._generator = target, generator
+        self.points = target.landmarks.modes[:0]
+        self._log_target = self._log_earlier = self._log_present = self.points[:, 0]
+        self.earlier: list[tuple[Proposal, int]] = []
+        self._begin(proposal)
+
+    def extend(self, count: int, report: Callable[[int], object]) -> None:
+        uniform = self._streams.draw(max(1, count // STREAMS)).flatten(0, 1)
+        points = self._proposal.transform(uniform.to(self._target.device))
+        values = []
+        for piece in points.split(2048):
+            values.append(self._target.log_density(piece))
+            report(len(piece))
+        self.points, self.latest_count = torch.cat([self.points, points]), self.latest_count + len(points)
+        self._log_target = torch.cat([self._log_target, *values])
+        self._log_present = torch.cat([self._log_present, self._proposal.log_density(points)])
+
+    def latest(self) -> WeightedPoints:
+        """The present proposal's points, in theta."""
+        rows = slice(-self.latest_count, None)
+        theta, log_slope = self._target.to_theta(self.points[rows])
+        log_target = self._log_target[rows]
+        streams = torch.arange(self.latest_count, device=theta.device) % STREAMS
+        log_weights = log_target - self._log_present[rows]
+        return WeightedPoints.jackknifed(theta, log_target - log_slope, log_weights, streams).without_empty_points()
+
+    def pooled_mean(self) -> Tensor:
+        """(p,), of theta, from every point."""
+        weights = (self._log_target - self._log_pooled()).softmax(0)
+        return weights[weights > 0] @ self._target.to_theta(self.points[weights > 0])[0]
+
+    def efficiency(self) -> float:
+        """Of the present proposal."""
+        return float(kish_size((self._log_target - self._log_present)[-self.latest_count :])) / self.latest_count
+
+    def refit(self) -> None:
+        log_pooled = self._log_pooled()
+        # A point's term in the variance that the present proposal has, by the pool's estimate.
+        gaps = self.points[(2 * self._log_target - log_pooled - self._log_present).topk(2).indices]
+        refitted = self._proposal.refitted(self.points, self._training_weights(log_pooled), gaps)
+        self.earlier.append((self._proposal, self.latest_count))
+        self._log_earlier = log_pooled
+        self._begin(refitted)
+
+    def sketch(self) -> Sketch:
+        weights = self._training_weights(self._log_pooled())
+        covariance = torch.cov(self.points.T, correction=0, aweights=weights).reshape(self._target.dimension, -1)
+        return Sketch(self._proposal, weights @ self.points, covariance, self.efficiency())
+
+    def _begin(self, proposal: Proposal) -> None:
+        self._proposal, self.latest_count = proposal, 0
+        self._streams = SobolStreams(proposal.variates, STREAMS, self._generator)
+        if len(self.points):
+            self._log_present = proposal.log_density(self.points)
+
+    def _log_pooled(self) -> Tensor:
+        """(N,): the density of all the proposals together, each counted as often as it was drawn from."""
+        unseen = self.points[len(self._log_earlier) :]
+        if len(unseen):
+            terms = [proposal.log_density(unseen) + math.log(count) for proposal, count in self.earlier]
+            earlier = torch.stack(terms).logsumexp(0) if terms else torch.full_like(unseen[:, 0], -math.inf)
+            self._log_earlier = torch.cat([self._log_earlier, earlier])
+        return self._log_earlier.logaddexp(self._log_present + math.log(self.latest_count))
+
+    def _training_weights(self, log_pooled: Tensor) -> Tensor:
+        """(N,), summing to one. While few points matter, the largest are clipped and the present fit lends weight."""
+        dimension = self._target.dimension
+        present = (self._proposal.log_core(self.points) - log_pooled).softmax(0)
+        log_weights = self._log_target - log_pooled
+        usable = int(log_weights.isfinite().sum())
+        if not usable:
+            return present
+        log_weights = log_weights.clamp_max(log_weights.topk(min(usable, 5 + dimension)).values[-1])
+        return log_weights.softmax(0).lerp(present, 2 * dimension / (2 * dimension + kish_size(log_weights)))

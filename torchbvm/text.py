@@ -1,0 +1,42 @@
+"""Plain-text tables, lists and numbers."""
+
+import math
+import textwrap
+from collections.abc import Iterable, Sequence
+
+WIDTH = 110
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """The first row is the heading. The first column is aligned left, and the others right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+    return "\n".join([lines[0], "-" * len(lines[0]), *lines[1:]])
+
+
+def paragraph(text: str, label: str = "") -> str:
+    """Wrapped, with the lines after the first indented past the label."""
+    indents = {"initial_indent": label, "subsequent_indent": " " * len(label)}
+    return textwrap.TextWrapper(WIDTH, break_long_words=False, break_on_hyphens=False, **indents).fill(text)  # type: ignore[arg-type]
+
+
+def numbered(items: Iterable[str]) -> str:
+    return "\n".join(paragraph(item, f"[{number}] ") for number, item in enumerate(items, 1))
+
+
+def listed(names: Sequence[str], most: int = 4) -> str:
+    """As in "a, b and c", or "a, b, c and 7 more"."""
+    if len(names) > most:
+        names = [*names[: most - 1], f"{len(names) - most + 1} more"]
+    return " and ".join([", ".join(names[:-1]), names[-1]]) if len(names) > 1 else "".join(names)
+
+
+def rounded(value: float, error: float, least: int = 2) -> str:
+    """With the digits that reach the error's second, and at least ``least`` of them."""
+    digits = least
+    if value and math.isfinite(value) and 0 < error < math.inf:
+        digits = min(12, max(least, math.floor(math.log10(abs(value))) - math.floor(math.log10(error)) + 2))
+    text = f"{value:#.{digits}g}"
+    if "e+" in text and abs(value) < 1e6:
+        return f"{float(text):.0f}"
+    return text.removesuffix(".")
