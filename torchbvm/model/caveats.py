@@ -10,9 +10,8 @@ from torchbvm.model.problem import Problem
 def caveats(problem: Problem) -> Iterator[str]:
     live = problem.live
     if (transform := getattr(live.model, "outcome_transform", None)) is not None:
-        yield (
-            f"The parameters describe the targets after {type(transform).__name__}, whose own uncertainty is not counted."
-        )
+        name = type(transform).__name__
+        yield f"The parameters describe the targets after {name}, whose own uncertainty is not counted."
     if any(isinstance(module, InducingPointKernel) for module in live.model.modules()):
         yield (
             "The model analysed is N(mean, low-rank kernel + noise), with the inducing points held fixed. GPyTorch "

@@ -29,6 +29,8 @@ def check_model(model: Any) -> None:
             f"{type(model.likelihood).__name__} is not Gaussian, so the model has no exact likelihood. "
             "Use GaussianLikelihood or one of its fixed-noise or multitask variants."
         )
+    if not isinstance(model.train_targets, torch.Tensor | None):
+        raise ModelError(f"The targets are a {type(model.train_targets).__name__}. Convert them with torch.as_tensor.")
     if not model.train_inputs or model.train_targets is None or not model.train_targets.numel():
         raise ModelError("The model has no training data. Call model.set_train_data(x, y, strict=False) first.")
     if not all(x.isfinite().all() for x in model.train_inputs):
@@ -51,7 +53,8 @@ def check_size(model: Any, parameters: int, device: torch.device) -> None:
     shape = model.train_targets.shape
     rows = model.train_inputs[0].shape[-2]
     size = rows * (shape[-1] if isinstance(model.likelihood, _MultitaskGaussianLikelihoodBase) else 1)
-    blocks = math.prod(model.train_inputs[0].shape[:-2])
+    batches = [module.batch_shape for module in model.modules() if isinstance(module, gpytorch.kernels.Kernel)]
+    blocks = max(map(math.prod, [model.train_inputs[0].shape[:-2], *batches]))
     # Bytes: a matrix for each parameter's derivative, a few for each input column's differences, and workspace.
     needed = 8 * blocks * size**2 * (2 * parameters + 4 * model.train_inputs[0].shape[-1] + 30)
     if needed > (available := free_memory(device)):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from gpytorch import settings
 from gpytorch.distributions import MultivariateNormal
+from gpytorch.likelihoods import HadamardGaussianLikelihood
 from gpytorch.likelihoods.noise_models import FixedGaussianNoise
 from linear_operator.utils.errors import NanError, NotPSDError
 from linear_operator.utils.warnings import NumericalWarning
@@ -37,18 +38,37 @@ class LiveModel:
         # Some kernels draw random features on first use.
         with borrowed_generator(0, self.device), self.holding(self.parameters.current):
             marginal = _checked_marginal(self.model, self.model.train_inputs)
+            _require_independent(marginal, model)
             self.observations = Observations(self.model.train_targets.double(), marginal)
             self.kernel_inputs = dict(received)
+        for kernel, inputs in self.kernel_inputs.items():
+            # GPyTorch checks this only in debug mode. Otherwise the column would be repeated without a word.
+            if inputs.shape[-1] == 1 < (getattr(kernel, "ard_num_dims", None) or 1):
+                raise ModelError(
+                    f"{type(kernel).__name__} has ard_num_dims={kernel.ard_num_dims}, but its inputs have one "
+                    "column. Set ard_num_dims to the number of columns."
+                )
 
     def __call__(self, natural: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """(p,) to the mean (b, n), the covariance less its noise (b, n, n), and the noise (b, n)."""
         with self.holding(natural):
             return self.observations.parts(_marginal(self.model, self.model.train_inputs))
 
+    def share_random_features(self, model: Any) -> None:
+        """Gives another copy of the model the buffers that this one made on first use."""
+        for path, buffer in self.model.named_buffers():
+            owner, _, key = path.rpartition(".")
+            module = model.get_submodule(owner)
+            if getattr(module, key, None) is None:
+                like = next(model.parameters())
+                dtype = like.dtype if buffer.is_floating_point() else buffer.dtype
+                vars(module).pop(key, None)
+                module.register_buffer(key, buffer.detach().to(like.device, dtype, copy=True))
+
     @contextlib.contextmanager
     def holding(self, natural: Tensor) -> Iterator[None]:
         """Inside, the model has these values (p,) and can be called."""
-        with _exact_settings() as caught, self.parameters.loaded(natural):
+        with _exact_settings(self.device) as caught, self.parameters.loaded(natural):
             yield
             self.jittered |= any(issubclass(item.category, NumericalWarning) for item in caught)
 
@@ -58,16 +78,18 @@ def marginal_at(model: Any, inputs: tuple[Tensor, ...], device: torch.device) ->
     """The distribution, noise included, that another model gives to targets at these inputs."""
     private = _prepared_copy(model, device)
     substitutes.install(private)
-    with borrowed_generator(0, device), _exact_settings():
+    with borrowed_generator(0, device), _exact_settings(device):
         return _checked_marginal(private, inputs)
 
 
 @contextlib.contextmanager
-def _exact_settings() -> Iterator[list[warnings.WarningMessage]]:
+def _exact_settings(device: torch.device) -> Iterator[list[warnings.WarningMessage]]:
     """Makes GPyTorch exact, eager and twice differentiable. Yields the warnings that it gives meanwhile."""
     with GLOBAL_STATE, contextlib.ExitStack() as stack:
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float64)  # for kernels that make tensors without naming a dtype
+        if torch.get_default_device() != device:
+            stack.enter_context(device)  # or a device
         stack.enter_context(settings.trace_mode(True))
         stack.enter_context(settings.lazily_evaluate_kernels(False))
         stack.enter_context(settings.debug(False))
@@ -78,13 +100,44 @@ def _exact_settings() -> Iterator[list[warnings.WarningMessage]]:
 
 
 def _marginal(model: Any, inputs: tuple[Tensor, ...]) -> MultivariateNormal:
-    return model.likelihood(model.forward(*inputs), *inputs)
+    # In train mode a call gives the prior, and it runs any __call__ of the user's. It needs training data, though.
+    prior = model.forward(*inputs) if model.train_inputs is None else model(*inputs)
+    if hasattr(model, "transform_inputs"):  # BoTorch shows the likelihood the transformed inputs
+        inputs = tuple(map(model.transform_inputs, inputs))
+    if len(inputs) > 1 and isinstance(model.likelihood, HadamardGaussianLikelihood):
+        inputs = (_task_indices(inputs),)  # it would truncate the first input to integers, whatever that holds
+    return model.likelihood(prior, *inputs)
+
+
+def _task_indices(inputs: tuple[Tensor, ...]) -> Tensor:
+    candidates = [x for x in inputs if not x.is_floating_point()] or [x for x in inputs if x.equal(x.round())]
+    if len(candidates) != 1:
+        raise ModelError(
+            "The likelihood has a noise for each task, but it is not clear which training input holds the tasks. "
+            "Give that input, and no other, an integer dtype."
+        )
+    return candidates[0]
+
+
+def _require_independent(marginal: MultivariateNormal, original: Any) -> None:
+    """The copy's parameters carry no gradient, so any gradient that arrives has come from the original's."""
+    outputs = [part.sum() for part in (marginal.loc, substitutes.dense(marginal.lazy_covariance_matrix))]
+    named = {name: parameter for name, parameter in original.named_parameters() if parameter.requires_grad}
+    if named and (attached := [output for output in outputs if output.requires_grad]):
+        gradients = torch.autograd.grad(attached, list(named.values()), allow_unused=True)
+        for name in (name for name, gradient in zip(named, gradients, strict=True) if gradient is not None):
+            raise ModelError(
+                f"A copy of the model still reads the original's {name}, as through a global variable. "
+                "Reach every parameter through self in forward."
+            )
 
 
 def _checked_marginal(model: Any, inputs: tuple[Tensor, ...]) -> MultivariateNormal:
     shapes = ", ".join(str(tuple(x.shape)) for x in inputs)
     try:
         marginal = _marginal(model, inputs)
+    except ModelError:
+        raise
     except Exception as error:
         raise ModelError(
             f"The model failed in float64 on the training inputs, of shape {shapes}: {error!r}. Check that "

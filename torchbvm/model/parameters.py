@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from torchbvm.errors import ArgumentError
+from torchbvm.errors import ArgumentError, ModelError
 from torchbvm.numerics.bisection import last_true
 
 
@@ -56,8 +56,8 @@ class Group:
 
     def free_part(self, values: Tensor | float) -> Tensor:
         """Values that broadcast to the tensor's shape, cut down to its free elements."""
-        full = torch.as_tensor(values, dtype=self.raw.dtype, device=self.raw.device).expand(self.raw.shape)
-        return full.flatten()[self.free]
+        full = torch.as_tensor(values, dtype=self.raw.dtype, device=self.raw.device).detach()
+        return full.expand(self.raw.shape).flatten()[self.free]
 
     def whole(self, natural: Tensor) -> Tensor:
         """The vector (..., p) to this tensor (..., *shape), fixed elements included."""
@@ -81,7 +81,11 @@ class Group:
             return natural
         far = torch.full_like(natural, 700.0)
         target = natural.maximum(self.transform(-far).nextafter(far * math.inf))
-        return last_true(lambda x: self.transform(x.sinh()) < target, -far.asinh(), far).sinh()
+        target = target.minimum(self.transform(far.sinh()))
+        raw = last_true(lambda x: self.transform(x.sinh()) < target, -far.asinh(), far).sinh()
+        if not self.transform(raw).allclose(natural, 1e-6, 1e-9):
+            raise ArgumentError(f"{self.name} cannot be {natural.tolist()}. Keep it within {self.constraint}.")
+        return raw
 
 
 class Parameters:
@@ -103,6 +107,11 @@ class Parameters:
         self.lower = self.gather(lambda group: group.constraint.lower_bound if group.constraint else -math.inf)
         self.upper = self.gather(lambda group: group.constraint.upper_bound if group.constraint else math.inf)
         self.positive = self.lower >= 0
+        for index in (~self.current.isfinite() | (self.positive & (self.current < 0))).nonzero()[:, 0].tolist():
+            raise ModelError(
+                f"The parameter {self.names[index]} is {float(self.current[index]):.3g}, as after a diverged fit. "
+                "Give it a finite value within its constraint."
+            )
         self._loaded: dict[int, tuple[Group, Tensor]] = {}
         model.requires_grad_(False)
         self._bypass_constraints()

@@ -1,6 +1,5 @@
 """The prior in force for each parameter, and the set Θ that it lives on."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -31,8 +30,12 @@ class Box:
     upper: float | Tensor
 
     def __post_init__(self) -> None:
-        lower, upper = (torch.as_tensor(end, dtype=torch.float64, device="cpu") for end in (self.lower, self.upper))
-        if not ((lower < upper) & (upper - lower).isfinite()).all():
+        try:
+            lower, upper = (torch.as_tensor(end, dtype=torch.float64, device="cpu") for end in (self.lower, self.upper))
+            valid = bool(((lower < upper) & (upper - lower).isfinite()).all())
+        except (TypeError, ValueError, RuntimeError):
+            valid = False
+        if not valid:
             raise ArgumentError(f"A Box needs finite ends with lower < upper, not ({self.lower}, {self.upper}).")
 
 
@@ -105,6 +108,11 @@ class Priors:
                 f"The prior for {name!r} is a {type(prior).__name__}. Give a torchbvm.Box(lower, upper) or a "
                 "torch.distributions.Distribution."
             )
+        if getattr(prior, "_transform", None) is not None:
+            raise ArgumentError(
+                f"The prior for {name!r} has a transform, so it is not a density of the parameter. Use a "
+                "torch.distributions.TransformedDistribution, or register it on the model."
+            )
         found = [(group, elements & group.free) for group, elements in self._parameters.find(name, "prior")]
         if not any(elements.any() for _, elements in found):
             raise ArgumentError(f"{name!r} is fixed, so it cannot have a prior. Remove it from prior=, or free it.")
@@ -138,7 +146,9 @@ class Priors:
             ends = group.free_part(lower)[chosen], group.free_part(upper)[chosen]
         except RuntimeError as error:
             shape = tuple(group.raw.shape)
-            raise ArgumentError(f"The ends of the prior on {group.name} must broadcast to its shape {shape}.") from error
+            raise ArgumentError(
+                f"The ends of the prior on {group.name} must broadcast to its shape {shape}."
+            ) from error
         self.support[0, indices] = self.support[0, indices].maximum(ends[0])
         self.support[1, indices] = self.support[1, indices].minimum(ends[1])
         self._own[indices] = True
@@ -162,7 +172,7 @@ class Priors:
             ladder = ends[0].lerp(ends[1], torch.linspace(0, 1, 513, dtype=ends.dtype, device=ends.device)[:, None])
             inside = ladder[allowed(ladder)[:, 0]]
             if 0 < len(inside) < len(ladder):
-                edges = space.to_natural(last_true(allowed, inside[[0, -1]], ends))
+                edges = space.to_natural(last_true(allowed, inside[[0, -1]], ends)).clamp(*self.support)
                 self.support = torch.where(depends & ~allowed(ends), edges, self.support)
 
     def _require_room(self) -> None:
@@ -195,16 +205,20 @@ class Priors:
         """What makes the prior integrate to one over Θ, and whether that could be worked out."""
         widths = self._coordinates.from_natural(self.support).diff(dim=0)[0].abs()
         log_mass = widths[self.flat].log().sum()
-        known = not self._derived.penalties and all(len(label) <= 1 for label in self._labels)
+        known = all(len(label) <= 1 for label in self._labels)
+        inside = self._scales.search_space.to_natural(self._scales.search_space.from_natural(self.search_box).mean(0))
+        masses = [(f"{p.density} of {p.name}", mass) for p, mass in self._derived.masses(self.support, inside)]
         for density, group, elements in self._terms:
             mass = density.mass_between(*group.whole(self.support))
+            masses.append((f"{density} on {group.name}", mass if mass is None or elements is None else mass[elements]))
+        for subject, mass in masses:
             if mass is None:
                 known = False
-                continue
-            log_mass = log_mass + (mass if elements is None else mass[elements]).log().sum()
-            if not log_mass > -math.inf:
+            elif (mass > 0).all():
+                log_mass = log_mass + mass.log().sum()
+            else:
                 raise ArgumentError(
-                    f"The prior {density} on {group.name} has no mass within the parameter's constraint. "
+                    f"The prior {subject} has no mass within the parameter's constraint. "
                     "Move the prior, or loosen the constraint."
                 )
         return -log_mass, known

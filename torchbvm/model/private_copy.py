@@ -1,6 +1,7 @@
 """Copies that share nothing with the user's objects."""
 
 import copy
+import operator
 import types
 from typing import Any, TypeVar
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.distributions import Distribution, Transform
 from torch.nn import Module
 
+from torchbvm.errors import ModelError
 from torchbvm.model.tape import leaves
 
 Copied = TypeVar("Copied")
@@ -31,8 +33,16 @@ def isolated_copy(original: Copied) -> Copied:
         for tensor in leaves(state, Tensor):
             if not tensor.is_leaf:
                 memo.setdefault(id(tensor), tensor.detach().clone())
-        vars(memo[id(module)]).update(copy.deepcopy(state, memo))
+        try:
+            vars(memo[id(module)]).update(copy.deepcopy(state, memo))
+        except (TypeError, RuntimeError) as error:
+            raise ModelError(
+                f"{type(module).__name__} holds something that cannot be copied: {error}. "
+                "Keep files, locks and the like outside the model."
+            ) from error
     for module in modules:
+        attributes = vars(memo[id(module)])
+        attributes.update({key: _rebound(value, memo) for key, value in attributes.items()})
         priors = getattr(memo[id(module)], "_priors", {})
         for name, (prior, closure, setter) in priors.items():
             priors[name] = (prior, _rebound(closure, memo), setter and _rebound(setter, memo))
@@ -41,11 +51,23 @@ def isolated_copy(original: Copied) -> Copied:
 
 def _rebound(function: Any, copies: dict[int, Any]) -> Any:
     """A closure that captured part of the model, as ``lambda _: self.noise`` does, made to capture its copy."""
-    cells = getattr(function, "__closure__", None)
-    if not isinstance(function, types.FunctionType) or not cells:
+    if not isinstance(function, types.FunctionType):
         return function
-    cells = tuple(types.CellType(copies.get(id(cell.cell_contents), cell.cell_contents)) for cell in cells)
-    return types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
+
+    def cell_for(cell: types.CellType) -> types.CellType:
+        try:
+            return types.CellType(copies[id(cell.cell_contents)])
+        except (KeyError, ValueError):  # no part of the model, or an empty cell
+            return cell
+
+    cells = tuple(map(cell_for, function.__closure__ or ()))
+    defaults = tuple(copies.get(id(value), value) for value in function.__defaults__ or ())
+    before = (*(function.__closure__ or ()), *(function.__defaults__ or ()))
+    if all(map(operator.is_, (*cells, *defaults), before)):
+        return function  # so that it can still be pickled by name
+    rebound = types.FunctionType(function.__code__, function.__globals__, None, defaults, cells)
+    rebound.__kwdefaults__ = function.__kwdefaults__
+    return rebound
 
 
 def convert(holder: Any, device: torch.device) -> None:

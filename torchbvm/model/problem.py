@@ -55,8 +55,9 @@ class Problem:
             raise ArgumentError(f'Unknown likelihood {likelihood!r}. The only one is "ml".')
         if not isinstance(prior, Mapping | None):
             raise ArgumentError('prior= takes a dictionary, such as {"likelihood.noise": torchbvm.Box(1e-4, 1)}.')
-        self.live = live = LiveModel(model, [fixed] if isinstance(fixed, str) else fixed or (), _device(device))
+        self.live = live = LiveModel(model, _names(fixed), _device(device))
         self._original = isolated_copy(model)
+        live.share_random_features(self._original)
         self.names = tuple(live.parameters.names)
         self.device = live.parameters.current.device
         self.coordinates = Coordinates(coordinates, live.parameters)
@@ -106,7 +107,10 @@ class Problem:
 
     def checked(self, theta: Any) -> Tensor:
         """Points (..., p) as a float64 tensor on the problem's device."""
-        theta = torch.as_tensor(theta, dtype=torch.float64, device=self.device)
+        try:
+            theta = torch.as_tensor(theta, dtype=torch.float64, device=self.device)
+        except (TypeError, ValueError) as error:
+            raise ArgumentError(f"theta is a {type(theta).__name__}. Give a tensor or a list of numbers.") from error
         if theta.shape[-1:] != (len(self.names),):
             raise ArgumentError(
                 f"theta has shape {tuple(theta.shape)}, but its last axis must hold the {len(self.names)} "
@@ -114,13 +118,18 @@ class Problem:
             )
         return theta
 
+    @autograd_available()
     def expected_likelihood(self, truth: Any | MultivariateNormal) -> Likelihood:
         """The log likelihood of natural values, averaged over data drawn from ``truth``."""
         likelihood = self.natural_likelihood
         return Likelihood(likelihood.moments, truth_columns(self.live, truth)[None], likelihood.replicates)
 
+    @autograd_available()
     def model_at(self, natural: Tensor) -> Any:
         """A copy of the user's model, in its own dtype, device and mode, with these natural values (p,)."""
+        natural = self.checked(natural).detach()
+        if natural.dim() > 1 or not natural.isfinite().all():
+            raise ArgumentError(f"A model holds one finite value for each parameter, not {natural}.")
         model = isolated_copy(self._original)
         was_training = model.training
         self.live.parameters.write_into(model.train(), natural)
@@ -142,8 +151,16 @@ def as_problem(model_or_problem: Any) -> Problem:
     return model_or_problem if isinstance(model_or_problem, Problem) else Problem(model_or_problem)
 
 
+def _names(fixed: Iterable[str] | None) -> Iterable[str]:
+    if isinstance(fixed, Iterable) and not isinstance(fixed, str | Tensor):
+        return fixed
+    return [] if fixed is None else [fixed]  # type: ignore[list-item]
+
+
 def _device(device: torch.device | str | None) -> torch.device | None:
     try:
-        return None if device is None else torch.empty(0, dtype=torch.float64, device=device).device
+        return None if device is None else torch.ones(1, dtype=torch.float64, device=device).nonzero().device
     except (RuntimeError, AssertionError, TypeError) as error:
-        raise ArgumentError(f"Cannot compute in float64 on {device!r}: {error}. Choose the CPU or a CUDA device.") from error
+        raise ArgumentError(
+            f"Cannot compute in float64 on {device!r}: {error}. Choose the CPU or a CUDA device."
+        ) from error

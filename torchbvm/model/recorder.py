@@ -95,6 +95,13 @@ class _Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         step_args, step_kwargs = map_aggregate((args, kwargs), self.step_of)
         result = func(*args, **kwargs)
+        if _took_default_dtype(result, leaves((args, kwargs), Tensor)):
+            # A replay runs under the caller's default dtype, so the dtype must be spelled out.
+            if kwargs.get("dtype") is None and any(a.name == "dtype" and a.kwarg_only for a in func._schema.arguments):
+                return self.__torch_dispatch__(func, types, args, {**kwargs, "dtype": result.dtype})
+            if torch.Tag.pointwise in func.tags and isinstance(args[0], Tensor):
+                first = self.__torch_dispatch__(aten._to_copy.default, types, args[:1], {"dtype": result.dtype})
+                return self.__torch_dispatch__(func, types, (first, *args[1:]), kwargs)
         parents = leaves((step_args, step_kwargs), Step)
         if self._fold and not parents:
             return result
@@ -166,6 +173,11 @@ class _EscapeDetector(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def _took_default_dtype(result: Any, inputs: list[Tensor]) -> bool:
+    floating = isinstance(result, Tensor) and result.is_floating_point()
+    return floating and not any(tensor.is_floating_point() or tensor.is_complex() for tensor in inputs)
+
+
 def _all(conditions: list[Tensor]) -> Tensor:
     return torch.stack(conditions).all()
 
@@ -174,8 +186,16 @@ def _filled(destination: Tensor, source: Tensor, non_blocking: bool = False) -> 
     return source.to(destination.dtype).expand(destination.shape).contiguous()
 
 
-def _slice_scatter(base: Tensor, source: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Tensor:
-    return base.slice_scatter(source, dim, start, base.shape[dim] if end is None else min(end, base.shape[dim]), step)
+def _select_scatter(base: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
+    index %= base.shape[dim]
+    return base.slice_scatter(source.unsqueeze(dim), dim, index, index + 1)
+
+
+def _slice_scatter(
+    base: Tensor, source: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Tensor:
+    end = base.shape[dim] if end is None else min(end, base.shape[dim])
+    return base.slice_scatter(source, dim, start, end, step)
 
 
 # Operations through which Python learns something about a tensor, and the condition for learning the same again.
@@ -185,11 +205,13 @@ _DECISIONS: dict[Any, Callable[..., Tensor]] = {
     aten._linalg_check_errors.default: lambda _, info: (info == 0).all(),
 }
 
-# These have no derivative or no batching rule, or, for a slice that ends at INT64_MAX, overflow under vmap.
+# These have no derivative or no batching rule. Under vmap, select_scatter has a wrong gradient, and a slice that
+# ends at INT64_MAX overflows.
 _REWRITES: dict[Any, Callable[..., Tensor]] = {
     aten.copy.default: _filled,
     aten.fill.Tensor: _filled,
     aten.fill.Scalar: torch.full_like,
+    aten.select_scatter.default: _select_scatter,
     aten.slice_scatter.default: _slice_scatter,
     aten.detach.default: aten.alias.default,
 }

@@ -1,7 +1,7 @@
 """The priors registered on a model: those on a parameter itself, and those on quantities derived from several."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from torchbvm.model.densities import Density
 from torchbvm.model.live import LiveModel
 from torchbvm.model.parameters import Group
 from torchbvm.model.routes import Router
+from torchbvm.numerics.isolation import autograd_available
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ def registered_priors(live: LiveModel, point: Tensor) -> list[Registered]:
     found = {}
     listed = list(live.model.named_priors())
     # A prior's own transform is a change of variable like any other, and needs its Jacobian.
-    transforms = {prior: vars(prior).get("_transform") for _, _, prior, _, _ in listed}
+    transforms = {prior: getattr(prior, "_transform", None) for _, _, prior, _, _ in listed}
     with live.holding(point):
         for name, module, prior, closure, _ in listed:
             key = (module, name.rpartition(".")[2])
@@ -71,12 +72,16 @@ class DerivedPriors:
         jacobians = [_jacobian(live, prior, points[0]) for prior in priors]
         kept = [i for i, jacobian in enumerate(jacobians) if (jacobian.any(0) & ~given).any()]
         self.priors = [priors[i] for i in kept]
-        self.depends = [jacobians[i].any(0) for i in kept]
+        # Of a prior on each element of a tensor, the elements that are fixed or have a given prior drop out.
+        self._rows = [(jacobians[i].bool() & ~given).any(1) | (not priors[i].density.elementwise) for i in kept]
+        jacobians = [jacobians[i][rows] for i, rows in zip(kept, self._rows, strict=True)]
+        self.depends = [jacobian.any(0) for jacobian in jacobians]
+        self._separable = [bool((jacobian.bool().sum(1) == 1).all()) for jacobian in jacobians]
         self.covered = torch.zeros_like(own)
         self.penalties: list[Registered] = []
         self._changed: list[int] = []  # the priors that together replace the covered parameters
         for members in _linked([depends & ~own for depends in self.depends]):
-            jacobian = torch.cat([jacobians[kept[i]] for i in members])
+            jacobian = torch.cat([jacobians[i] for i in members])
             open_parameters = jacobian.any(0) & ~own
             square = torch.nn.functional.normalize((jacobian * points[0])[:, open_parameters], eps=1e-300)
             if square.shape[0] == square.shape[1] and torch.linalg.matrix_rank(square, rtol=1e-9) == len(square):
@@ -95,21 +100,37 @@ class DerivedPriors:
 
     def allows(self, natural: Tensor, index: int) -> Tensor:
         """(B, p) to (B,): whether one prior's quantity lies in its support."""
-        return self.priors[index].density.contains(self._quantities(natural)[index])
+        return self.priors[index].density.contains(self._quantities(natural)[index])[:, self._rows[index]].all(1)
+
+    def masses(self, support: Tensor, inside: Tensor) -> Iterator[tuple[Registered, Tensor | None]]:
+        """Each prior's mass on the box ``support`` (2, p), which holds ``inside`` (p,); None where it is unknown."""
+        for index, prior in enumerate(self.priors):
+            if index not in self._changed or not (self._separable[index] and prior.density.elementwise):
+                yield prior, None
+                continue
+            rows = self._rows[index]
+            points = torch.cat([support.where(self.depends[index], inside), inside[None]])
+            values = self._quantities(points)[index].reshape(3, -1)
+            lower, upper = values[:2].aminmax(dim=0)
+            monotone = ((lower < values[2]) & (values[2] < upper))[rows].all()
+            mass = prior.density.mass_between(lower, upper) if monotone else None
+            yield prior, None if mass is None else mass[rows]
 
     def log_density(self, natural: Tensor) -> Tensor:
         """(B, p) to (B,)."""
         attached = natural.requires_grad and torch.is_grad_enabled()
-        with torch.enable_grad():
-            natural = natural if attached else natural.detach().requires_grad_()
+        with autograd_available():
+            natural = natural if attached else natural.detach().clone().requires_grad_()
             values = self._quantities(natural)
             total = natural.new_zeros(len(natural))
-            for prior, value in zip(self.priors, values, strict=True):
-                total = total + prior.density.log_prob(value).sum(1).where(prior.density.contains(value), -math.inf)
+            for prior, value, rows in zip(self.priors, values, self._rows, strict=True):
+                terms = prior.density.log_prob(value)
+                terms = terms[:, rows] if prior.density.elementwise else terms
+                total = total + terms.sum(1).where(prior.density.contains(value)[:, rows].all(1), -math.inf)
             if self._changed:
-                outputs = torch.cat([values[i].reshape(len(natural), -1) for i in self._changed], 1).sum(0)
-                rows = [torch.autograd.grad(output, natural, create_graph=True)[0] for output in outputs]
-                total = total + torch.stack(rows, 1)[..., self.covered].slogdet().logabsdet
+                changed = [values[i].reshape(len(natural), -1)[:, self._rows[i]] for i in self._changed]
+                slopes = [torch.autograd.grad(y, natural, create_graph=True)[0] for y in torch.cat(changed, 1).sum(0)]
+                total = total + torch.stack(slopes, 1)[..., self.covered].slogdet().logabsdet
         return total if attached else total.detach()
 
 

@@ -18,7 +18,7 @@ from torchbvm.errors import ModelError
 from torchbvm.model.live import NUMERICAL_FAILURES
 from torchbvm.model.recorder import Recording, Unrecordable, record
 from torchbvm.model.tape import compiled
-from torchbvm.numerics.isolation import borrowed_generator, fixed_points
+from torchbvm.numerics.isolation import autograd_available, borrowed_generator, fixed_points
 
 Function = Callable[[Tensor], tuple[Tensor, ...]]
 Rewrite = Callable[[Recording], tuple[Recording, Callable[..., tuple[Tensor, ...]]]]
@@ -71,7 +71,7 @@ class Router:
 
         def function(points: Tensor) -> tuple[Tensor, ...]:
             outputs = many(points) if len(points) > 1 else tuple(value.unsqueeze(0) for value in single(points[0]))
-            if not guarded or outputs[-1].all():
+            if not guarded or torch.func.debug_unwrap(outputs[-1]).all():  # the caller may be in a vmap too
                 return finish(*outputs[: len(recording.outputs)])
             if len(points) == 1:
                 return self._fallback.function(points)
@@ -96,15 +96,20 @@ class Router:
             except NUMERICAL_FAILURES:
                 return tuple(torch.full_like(value, math.nan) for value in self._template)
 
+        _refuse_torch_func(points)
         return self._finish(*map(torch.stack, zip(*map(attempt, points), strict=True)))
 
     def _differentiable(self, function: Function, description: str) -> Route:
         if self._autograd_is_right(function):
             return Route(function, description)
-        differenced = functools.partial(_Differenced.apply, function, self._positive)
+
+        def differenced(points: Tensor) -> tuple[Tensor, ...]:
+            _refuse_torch_func(points)
+            return _Differenced.apply(function, self._positive, points)
+
         return Route(differenced, f"{description}, with derivatives by finite differences")
 
-    @torch.enable_grad()
+    @autograd_available()
     def _autograd_is_right(self, function: Function) -> bool:
         """Compares the first two derivatives along a line with finite differences."""
         point, step = self._point, 1e-6
@@ -142,6 +147,12 @@ class _Differenced(torch.autograd.Function):
             changes = ((a - b) * weight for a, b, weight in zip(above, below, cotangents, strict=True))
             columns.append(sum(change.reshape(len(points), -1).sum(1) for change in changes) / (2 * shift.sum(1)))
         return None, None, torch.stack(columns, 1)
+
+
+def _refuse_torch_func(points: Tensor) -> None:
+    # Over live modules that write to their buffers, it can crash the interpreter.
+    if torch.func.debug_unwrap(points) is not points:
+        raise ModelError("torch.func needs a recorded model, and this one is not (see its route). Use torch.autograd.")
 
 
 def _magnitude(points: Tensor, positive: Tensor) -> Tensor:

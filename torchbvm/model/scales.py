@@ -20,6 +20,8 @@ from torchbvm.numerics.bijections import LogWherePositive
 from torchbvm.numerics.gaussian import Moments
 from torchbvm.numerics.isolation import fixed_points
 
+_LEVELS = 10  # each multiplies a hidden term of the variance by 10⁴
+
 
 class _Response(NamedTuple):
     """What the model gives at several points, for its N = b n observations."""
@@ -77,10 +79,10 @@ class Scales:
         """Scales the parameters that the inputs say nothing about."""
         self._moments = moments
         residual = self._fit_mean()
-        # A huge variance hides a small one until it has been scaled down, hence two sweeps.
-        for group in 2 * self._parameters.free_groups:
-            if not self._known[group.span].all():
-                self._from_variance(group, residual)
+        for group in self._parameters.free_groups:
+            for stretch in (False, True):
+                if (unknown := ~self._known & ~(self._parameters.positive & stretch))[group.span].any():
+                    self._from_variance(group, residual, *self._where_visible(group.span, unknown, stretch))
         for index in (self._parameters.positive & ~self._known).nonzero()[:, 0].tolist():
             self._from_sensitivity(index)
         for index, inputs, power in self._periodic:
@@ -152,11 +154,37 @@ class Scales:
         self._respect_constraints()
         return residual
 
-    def _from_variance(self, group: Group, residual: Tensor) -> None:
+    def _where_visible(self, span: slice, unknown: Tensor, stretch: bool) -> tuple[Tensor, Tensor]:
+        """For each element, a shift and a step (q,) at which it moves the variance: a huge term hides a small one.
+
+        A logarithm comes into view when it is shifted, and a loading when its step is stretched.
+        """
+        zero, step = torch.zeros_like(self.step[span]), self.step[span]
+
+        def at(level: Tensor) -> tuple[Tensor, Tensor]:
+            return (zero, step * 100**level) if stretch else (level * math.log(1e4), step)
+
+        def hidden(level: Tensor) -> Tensor:
+            before, after = self._ladder(span, *at(level), [0.0, 1.0]).variance
+            return ((after - before).abs() <= 1e-3 * before).all(-1)
+
+        level, climbing = zero, unknown[span] & hidden(zero)
+        if climbing.any():
+            climbing &= ~hidden(zero + _LEVELS)  # most such parameters never move the variance
+        while climbing.any():
+            level = level + climbing
+            climbing &= hidden(level) & (level < _LEVELS)
+        return at(level)
+
+    def _ladder(self, span: slice, shift: Tensor, step: Tensor, rungs: list[float]) -> _Response:
+        """(rungs, q, N): the response to moving each element alone."""
+        moves = (shift + step * step.new_tensor(rungs)[:, None]).unsqueeze(-1) * torch.ones_like(self.step).diag()[span]
+        return self._respond(self.search_space.to_natural(self.search_space.from_natural(self.typical) + moves))
+
+    def _from_variance(self, group: Group, residual: Tensor, shift: Tensor, rung: Tensor) -> None:
         """Recognises a variance, a standard deviation, the logarithm of either, and a factor loading."""
         span, here = group.span, self.search_space.from_natural(self.typical)
-        rungs = here.new_tensor([-1.0, 0.0, 1.0, 2.0])[:, None, None] * self.step.diag()[span]
-        response = self._respond(self.search_space.to_natural(here + rungs))
+        response = self._ladder(span, shift, rung, [-1.0, 0.0, 1.0, 2.0])
         effect = (response.variance[2] - response.variance[1]).abs()
         acts_on = (effect > 1e-9 * response.variance[1]).double()
         rises = (response.variance.diff(dim=0) * acts_on).sum(-1) / acts_on.sum(-1)
@@ -174,19 +202,19 @@ class Scales:
         contributions = torch.stack(
             [
                 1e-8 * centred,
-                centred * torch.where(is_noise, 1e-3, 0.05),
+                torch.where(is_noise, 1e-3 * centred, 0.05 * centred),
                 torch.where(is_noise, 0.05 * centred, total),
                 torch.where(is_noise, centred, 3 * total),
                 1e4 * torch.where(varying > 1e-8, total.maximum(centred / varying), total),
             ]
         )
-        x = (here[span] + self.step[span] * (contributions / present).log() / rate).sort(0).values
+        x = (here[span] + shift + rung * (contributions / present).log() / rate).sort(0).values
         marks = torch.where(self._parameters.positive[span], x.exp(), x)
-        step = self.step[span] / rate.abs().clamp_min(self.step[span].where(self._parameters.positive[span], 0.0))
+        step = rung / rate.abs().clamp_min(rung.where(self._parameters.positive[span], 0.0))
 
         bend = rises.diff(dim=0)
         quadratic = ~self._parameters.positive[span] & (bend[0] > 0) & ((bend[1] - bend[0]).abs() < 1e-6 * bend[0])
-        size = self.step[span] * (2 * total / bend[0]).sqrt()
+        size = rung * (2 * total / bend[0]).sqrt()
         relative = (here[span] / here[span].abs().max().clamp_min(1e-300)).where(here[span] != 0, 0.5)
         loading = size * torch.stack([torch.full_like(size, mark) for mark in (-100.0, -1.0, 0.0, 1.0, 100.0)])
         loading[2] = 0.7 * size * relative
@@ -231,7 +259,9 @@ class Scales:
         @torch.no_grad()
         def summary(natural: Tensor) -> _Response:
             mean, covariance = self._moments(natural)
-            return _Response(mean.flatten(1), covariance.diagonal(0, -2, -1).flatten(1).clone(), covariance.sum(-1).flatten(1))
+            return _Response(
+                mean.flatten(1), covariance.diagonal(0, -2, -1).flatten(1).clone(), covariance.sum(-1).flatten(1)
+            )
 
         blocks, size, _ = self._live.observations.columns.shape
         response = in_chunks(summary, points.flatten(0, -2), entries=blocks * size**2)

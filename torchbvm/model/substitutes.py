@@ -66,10 +66,17 @@ def kernel_and_noise(covariance: Any) -> tuple[Tensor, Tensor]:
 
 
 def _dense_forward(
-    forward: Callable[..., Any], kernel: torch.nn.Module, inputs: dict[Any, Tensor], x1: Tensor, *args: Any, **kwargs: Any
+    forward: Callable[..., Any],
+    kernel: torch.nn.Module,
+    inputs: dict[Any, Tensor],
+    x1: Tensor,
+    *args: Any,
+    **kwargs: Any,
 ) -> Tensor:
+    # Grid and inducing-point kernels call their base kernel on one point or a few, against many.
+    candidates = [x for x in (inputs.get(kernel), x1, *args[:1]) if isinstance(x, Tensor)]
+    inputs[kernel] = max(candidates, key=Tensor.numel).detach()
     # A product of two structured operators goes through jittered square roots; a product of dense ones is exact.
-    inputs[kernel] = x1
     return dense(forward(x1, *args, **kwargs))
 
 

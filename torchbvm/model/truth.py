@@ -31,8 +31,9 @@ def truth_columns(live: LiveModel, truth: Any) -> Tensor:
     lazy = getattr(truth, "lazy_covariance_matrix", None)
     covariance = (truth.covariance_matrix if lazy is None else dense(lazy.evaluate_kernel())).detach().to(mean)
     if multitask:
+        interleaved = vars(truth)["_interleaved"]
         numbered = torch.arange(covariance.shape[-1], device=live.device)
-        places = numbered.view(truth.event_shape) if truth._interleaved else numbered.view(truth.event_shape[::-1]).T
+        places = numbered.view(truth.event_shape) if interleaved else numbered.view(truth.event_shape[::-1]).T
         order = observations.flatten(places)
         covariance = covariance[..., order, :][..., order]
     if observations.shared and covariance.shape[:-2].numel() > 1:

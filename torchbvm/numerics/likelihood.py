@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchbvm.numerics.batching import Result, in_chunks
 from torchbvm.numerics.gaussian import Gaussian, Moments, trace_products
+from torchbvm.numerics.isolation import autograd_available
 from torchbvm.numerics.maximiser import Slope
 
 
@@ -39,14 +40,14 @@ class Likelihood:
 
     def value(self, x: Tensor, data: Tensor | None = None) -> Tensor:
         """(B,), with no graph attached."""
-        return self._chunked(torch.no_grad()(self._value), x, data)
+        return self._chunked(torch.no_grad()(self._value), x, data) if len(x) else x.new_empty(0)
 
     def differentiable_value(self, x: Tensor) -> Tensor:
         """(B,), open to autograd and ``torch.func`` to any order."""
         return self._chunked(self._value, x, None, threads=False)
 
     def value_and_gradient(self, x: Tensor, data: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """(B,) and (B, p)."""
+        """(B,) and (B, p). The gradient is meaningless where the value is -inf."""
 
         def chunk(x: Tensor, data: Tensor) -> tuple[Tensor, Tensor]:
             gaussian, _, gradient = self._first_order(x, data)
@@ -79,7 +80,7 @@ class Likelihood:
         return self._chunked(chunk, x, data)
 
     def curvatures(self, x: Tensor, data: Tensor | None = None) -> Curvatures:
-        """Exact second-order quantities."""
+        """Exact second-order quantities, which are NaN where the value is -inf."""
         return self._chunked(self._curvatures, x, data, copies=x.shape[-1])
 
     def _value(self, x: Tensor, data: Tensor) -> Tensor:
@@ -88,17 +89,17 @@ class Likelihood:
     def _gaussian(self, moments: Moments, data: Tensor) -> Gaussian:
         return Gaussian(moments, self.columns if len(self.columns) == 1 else self.columns[data], self.replicates)
 
-    @torch.enable_grad()
+    @autograd_available()
     def _first_order(self, x: Tensor, data: Tensor) -> tuple[Gaussian, Moments, Tensor]:
-        x = x.detach().requires_grad_()
+        x = x.detach().clone().requires_grad_()
         moments = self.moments(x)
         values = Moments(moments.mean.detach(), moments.covariance.detach())
         gaussian = self._gaussian(values, data)
         return gaussian, values, _pull_back(moments, gaussian.sensitivities(), x)
 
-    @torch.enable_grad()
+    @autograd_available()
     def _curvatures(self, x: Tensor, data: Tensor) -> Curvatures:
-        x = x.detach().requires_grad_()
+        x = x.detach().clone().requires_grad_()
         moments = self.moments(x)
         gaussian = self._gaussian(Moments(moments.mean.detach(), moments.covariance.detach()), data)
         sensitivities = Moments(*(part.requires_grad_() for part in gaussian.sensitivities()))
@@ -121,7 +122,8 @@ class Likelihood:
         fisher = traces + self.replicates * gaussian.inner_products(torch.stack(means, 1).unsqueeze(-1))
         root = self.columns[data][..., self.replicates :]
         score = self._score_covariance(gaussian, relative, shifts, root) if root.shape[-1] else fisher
-        return Curvatures(*(0.5 * (matrix + matrix.mT) for matrix in (-hessian, fisher, score)))
+        failed = gaussian.log_density.isinf()[:, None, None]
+        return Curvatures(*((0.5 * (m + m.mT)).masked_fill(failed, torch.nan) for m in (-hessian, fisher, score)))
 
     def _score_covariance(self, gaussian: Gaussian, relative: Tensor, shifts: Tensor, root: Tensor) -> Tensor:
         """½ tr(U_i K U_j K) + b_i' K b_j, where K = root root' / replicates is one column's true covariance."""
