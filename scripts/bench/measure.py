@@ -1,0 +1,31 @@
+"""What every contender's measurement has in common."""
+
+import time
+from collections.abc import Callable
+from typing import TypedDict, TypeVar
+
+from workloads import Workload
+
+Result = TypeVar("Result")
+
+EFFECTIVE_DRAWS = 1000
+WARMING = Workload(30, 2, matern=True)  # solved first and untimed, so that no timing includes loading code
+
+
+class Estimate(TypedDict):
+    """A posterior mean in log coordinates, and what it cost."""
+
+    seconds: float  # for EFFECTIVE_DRAWS of the worst parameter
+    ess: float  # of the worst parameter, in the run as it was made
+    mean: list[float]
+    mcse: list[float]
+    method: str
+
+
+def repeated(run: Callable[[int], Result], most: int = 5, seconds: float = 5.0) -> list[Result]:
+    """The results for seeds 0, 1, ..., stopping early once the time is used up."""
+    deadline = time.perf_counter() + seconds
+    results = [run(0)]
+    while len(results) < most and time.perf_counter() < deadline:
+        results.append(run(len(results)))
+    return results

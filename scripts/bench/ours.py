@@ -1,0 +1,142 @@
+"""Our own measurements. Each runs in a process of its own, and each timing starts from a new model."""
+
+import gc
+import importlib
+import resource
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from statistics import median
+from typing import Any
+from unittest import mock
+
+import psutil
+import torch
+from gpytorch.models import ExactGP
+from untuned import UNTUNED
+from workloads import WORKLOADS, Model
+
+import torchbvm as bvm
+from bench.measure import EFFECTIVE_DRAWS, WARMING, Estimate, Result, repeated
+
+for library in ("arviz_stats.base", "pyro.infer"):  # torchbvm may import these as late as it can
+    importlib.import_module(library)
+
+_posterior = partial(bvm.posterior, progress=False)
+_diagnose = partial(bvm.diagnose, progress=False)
+
+
+def posterior(name: str, nuts: bool = False) -> Estimate:
+    """The run of median cost, by the default method or by one chain of NUTS."""
+
+    def run(seed: int) -> Estimate:
+        method = bvm.NUTS(draws=EFFECTIVE_DRAWS, chains=1) if nuts else None
+        result, seconds = _timed(partial(_posterior, method=method, seed=seed), _model(name))
+        ess = float(result.ess.min())
+        return Estimate(
+            seconds=seconds * max(1.0, EFFECTIVE_DRAWS / ess),
+            ess=ess,
+            mean=result.mean.tolist(),
+            mcse=result.mcse.tolist(),
+            method=result.method,
+        )
+
+    _posterior(Model(WARMING), method=bvm.NUTS(draws=100, chains=1) if nuts else None)
+    runs = sorted(repeated(run), key=lambda estimate: estimate["seconds"])
+    return runs[len(runs) // 2]
+
+
+def point_estimate(name: str) -> float:
+    """Seconds for the MLE and its standard errors."""
+
+    def fit(model: ExactGP) -> torch.Tensor:
+        problem = bvm.Problem(model)
+        bvm.mle(problem)
+        return bvm.information(problem).standard_error
+
+    fit(Model(WARMING))
+    return median(repeated(lambda _: _timed(fit, _model(name))[1]))
+
+
+def diagnose(name: str) -> list[float]:
+    """Seconds for posterior(model) and for diagnose(model), taken in turn so that they meet the same noise."""
+    _diagnose(Model(WARMING))
+    pairs = repeated(lambda _: [_timed(verb, _model(name))[1] for verb in (_posterior, _diagnose)], seconds=15.0)
+    return [median(column) for column in zip(*pairs, strict=True)]
+
+
+def cholesky(name: str) -> list[float]:
+    """Seconds for the default posterior, the seconds of those spent factorising, and the number of evaluations."""
+
+    def run(seed: int) -> list[float]:
+        model = _model(name)
+        with _factorisation_times() as times:
+            result, seconds = _timed(partial(_posterior, seed=seed), model)
+        return [seconds, sum(times), result.evaluations]
+
+    _posterior(Model(WARMING))
+    runs = sorted(repeated(run))
+    return runs[len(runs) // 2]
+
+
+def memory(name: str) -> dict[str, int]:
+    """The peak resident bytes of diagnose(model) above those with the model in hand, and the problem's sizes."""
+    _diagnose(Model(WARMING))
+    model = _model(name)
+    gc.collect()
+    baseline = psutil.Process().memory_info().rss
+    _diagnose(model)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    p = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    return {"bytes": peak - baseline, "n": model.train_targets.numel(), "d": model.train_inputs[0].shape[-1], "p": p}
+
+
+def stages(name: str) -> dict[str, Any]:
+    """One pass from the model to the report. Each stage is timed alone and builds on the one before."""
+    model = _model(name)
+    _diagnose(Model(WARMING))
+    with _factorisation_times() as times:
+        problem, problem_seconds = _timed(bvm.Problem, model)
+        _, mle_seconds = _timed(bvm.mle, problem)
+        result, posterior_seconds = _timed(_posterior, problem)
+    _, diagnose_seconds = _timed(_diagnose, result)
+    return {
+        "n": model.train_targets.numel(),
+        "p": len(problem.names),
+        "Problem s": problem_seconds,
+        "mle s": mle_seconds,
+        "posterior s": posterior_seconds,
+        "diagnose s": diagnose_seconds,
+        "method": result.method,
+        "evaluations": result.evaluations,
+        "worst ESS": float(result.ess.min()),
+        "Cholesky %": 100 * sum(times) / (problem_seconds + mle_seconds + posterior_seconds),
+    }
+
+
+def _model(name: str) -> ExactGP:
+    return Model(WORKLOADS[name]) if name in WORKLOADS else UNTUNED[name]()
+
+
+def _timed(verb: Callable[[Any], Result], subject: Any) -> tuple[Result, float]:
+    gc.collect()  # of what earlier runs left behind
+    start = time.perf_counter()
+    result = verb(subject)
+    return result, time.perf_counter() - start
+
+
+@contextmanager
+def _factorisation_times() -> Iterator[list[float]]:
+    times: list[float] = []
+    factorise = torch.linalg.cholesky_ex
+
+    def timed(*arguments: Any, **options: Any) -> Any:
+        start = time.perf_counter()
+        result = factorise(*arguments, **options)
+        times.append(time.perf_counter() - start)
+        return result
+
+    with mock.patch.object(torch.linalg, "cholesky_ex", timed):
+        yield times

@@ -1,0 +1,71 @@
+"""The sections that have one row for each model. A row is None where a measurement failed."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from untuned import UNTUNED
+from workloads import WORKLOADS
+
+from bench.isolation import isolated
+from bench.tables import Row, print_table
+
+
+class Section(NamedTuple):
+    title: str
+    row: Callable[[str], Row | None]
+    models: Sequence[str] = tuple(WORKLOADS)  # those measured unless others are asked for
+    needs_peer: bool = False  # and so can measure only the workloads
+
+    def run(self, models: Sequence[str] | None) -> None:
+        names = [name for name in models or self.models if name in WORKLOADS or not self.needs_peer]
+        print_table(self.title, [{"model": name, **(self.row(name) or {"note": "failed"})} for name in names])
+
+
+def _mle(name: str) -> Row | None:
+    ours, theirs = isolated("ours.point_estimate", name), isolated("theirs.point_estimate", name)
+    if ours is None or theirs is None:
+        return None
+    return {"mle and standard errors s": ours, "fit_gpytorch_mll s": theirs, "ours / BoTorch": ours / theirs}
+
+
+def _diagnose(name: str) -> Row | None:
+    if (seconds := isolated("ours.diagnose", name)) is None:
+        return None
+    posterior, diagnose = seconds
+    return {"posterior s": posterior, "diagnose s": diagnose, "fraction added": diagnose / posterior - 1}
+
+
+def _cores(name: str) -> Row | None:
+    one, two = (isolated("ours.posterior", name, cores=cores) for cores in (1, 2))
+    if one is None or two is None:
+        return None
+    return {"one core s": one["seconds"], "two cores s": two["seconds"], "speed-up": one["seconds"] / two["seconds"]}
+
+
+def _cholesky(name: str) -> Row | None:
+    if (measured := isolated("ours.cholesky", name)) is None:
+        return None
+    total, factorising, evaluations = measured
+    share = 100 * factorising / total
+    return {"evaluations": evaluations, "posterior s": total, "Cholesky s": factorising, "Cholesky %": share}
+
+
+def _memory(name: str) -> Row | None:
+    if (measured := isolated("ours.memory", name)) is None:
+        return None
+    peak, n, d, p = (measured[key] for key in ("bytes", "n", "d", "p"))
+    return {"n": n, "d": d, "p": p, "peak MiB": peak / 2**20, "peak / (p + d) n² doubles": peak / (8 * (p + d) * n**2)}
+
+
+def _untuned(name: str) -> Row | None:
+    return isolated("ours.stages", name)
+
+
+SECTIONS = {
+    "mle": Section("A point estimate", _mle, needs_peer=True),
+    "diagnose": Section("What diagnose adds to the posterior", _diagnose),
+    "cores": Section("The default posterior on two cores", _cores),
+    "cholesky": Section("The default posterior's time in the Cholesky factorisation", _cholesky),
+    "memory": Section("Peak memory of diagnose, above the baseline", _memory, ("big", "n2000")),
+    "untuned": Section("Models that were not tuned to, stage by stage", _untuned, tuple(UNTUNED)),
+}

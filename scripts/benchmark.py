@@ -1,0 +1,62 @@
+"""Times torchbvm beside its peers, and prints Markdown tables. It needs the `benchmark` extra.
+
+    python scripts/benchmark.py                                  # everything
+    python scripts/benchmark.py posterior mle --workloads mid ard --contenders default numpyro
+
+Every measurement has a process to itself, pinned to one core (two in the `cores` section), and they run one at a time.
+Where the system cannot pin a process, only the thread counts are limited. Compare figures only within one run.
+
+The measure is effective draws per second for the worst parameter: 1,000 divided by the seconds that 1,000 effective
+draws cost. The effective size is variance / mcse² for everyone, which for a chain is ArviZ's ESS of the mean.
+
+A peer runs one chain, and costs its warm-up seconds plus 1,000 / (effective draws per second of sampling). So its
+chain can be short, and its warm-up still counts exactly once. Its imports and compilation do not count. Short chains
+give a rough ESS, and the worst of several rough figures errs low: `--effort` lengthens them. CmdStan runs only where
+it is installed; the environment variable CMDSTAN names its folder, and CXX the compiler that it was built with.
+
+Our cost is the whole time from a new model to the result, set-up included. It is scaled up if the run gives fewer
+than 1,000 effective draws, and never scaled down. Imports do not count, and the process first solves a different,
+tiny problem. Short runs are repeated with up to five seeds, and the median is shown.
+
+"largest z" compares a contender's posterior means with ours, in units of their joint Monte Carlo error.
+
+In the `untuned` section each stage reuses the one before, so posterior(model) costs the first three together, and
+the Cholesky share is of that sum.
+"""
+
+import argparse
+import platform
+from importlib.metadata import distributions
+
+from bench.race import CONTENDERS, race
+from bench.sections import SECTIONS
+from untuned import UNTUNED
+from workloads import WORKLOADS
+
+PACKAGES = ("torch", "gpytorch", "botorch", "pyro-ppl", "numpyro", "jax", "pymc", "nutpie", "cmdstanpy")
+
+
+def main() -> None:
+    known = ["posterior", *SECTIONS]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(known)} (default: all)")
+    parser.add_argument("--workloads", nargs="+", choices=[*WORKLOADS, *UNTUNED], help="peers run the first four only")
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, help="for `posterior`")
+    parser.add_argument("--effort", type=float, default=1.0, help="multiplies the number of draws that peers keep")
+    options = parser.parse_args()
+    if unknown := [section for section in options.sections if section not in known]:
+        parser.error(f"unknown section {unknown[0]!r}; choose from {', '.join(known)}")
+
+    versions = {package.name: package.version for package in distributions()}
+    installed = ", ".join(f"{name} {versions[name]}" for name in PACKAGES if name in versions)
+    print(f"{platform.system()} {platform.machine()}, Python {platform.python_version()}, {installed}", flush=True)
+    for section in options.sections or known:
+        if section == "posterior":
+            workloads = [name for name in options.workloads or WORKLOADS if name in WORKLOADS]
+            race(workloads, options.contenders, options.effort)
+        else:
+            SECTIONS[section].run(options.workloads)
+
+
+if __name__ == "__main__":
+    main()
