@@ -66,6 +66,14 @@ def reads_the_original():
     return model
 
 
+def works_only_at_its_start():
+    class Fragile(PlainGP):
+        def forward(self, x):
+            return super().forward(x * math.sqrt(self.covar_module.base_kernel.lengthscale.item() - 0.6))
+
+    return Fragile(X, X, scaled(kernels.RBFKernel()))
+
+
 def prior_reads_another_model():
     model, other = gp(), gp()
     model.register_prior("elsewhere", priors.NormalPrior(0, 1), lambda _: other.likelihood.noise)
@@ -74,7 +82,7 @@ def prior_reads_another_model():
 
 BAD_MODELS = {
     "variational": (variational, "variational.*Pass a gpytorch.models.ExactGP"),
-    "not a model": (lambda: torch.nn.Linear(1, 1), "not a GPyTorch model.*Pass a"),
+    "not a model": (lambda: torch.nn.Linear(1, 1), "not an exact GP.*Pass a"),
     "list": (lambda: gpytorch.models.IndependentModelList(gp(), gp()), "several.*Pass each"),
     "not Gaussian": (lambda: with_attribute("likelihood", likelihoods.StudentTLikelihood()), "not Gaussian.*Use"),
     "no data": (lambda: gp(None, None), "no training data.*set_train_data"),
@@ -96,6 +104,7 @@ BAD_MODELS = {
     "random": (lambda: with_forward(lambda f, x: f(x + torch.rand_like(x))), "random.*buffer"),
     "random in Python": (lambda: with_forward(lambda f, x: f(x * random.random())), "random.*buffer"),
     "NaN forward": (lambda: with_forward(lambda f, x: f((x - 0.5).sqrt())), "NaN.*Look for"),
+    "fails elsewhere": (works_only_at_its_start, "failed at the parameters.*Register constraints"),
     "not a distribution": (lambda: with_forward(lambda f, x: f(x).mean), "MultivariateNormal"),
     "not copyable": (lambda: with_attribute("lock", threading.Lock()), "cannot be copied.*Keep"),
     "global model": (reads_the_original, "original's covar_module.raw_outputscale.*through self"),

@@ -64,6 +64,20 @@ def test_the_box_of_logarithms_shifts_with_the_units(y_unit):
     torch.testing.assert_close(other - 2 * math.log(y_unit), usual, rtol=0, atol=1e-4)
 
 
+class PrecisionKernel(kernels.RBFKernel):
+    def __init__(self):
+        super().__init__()
+        self.log_precision = torch.nn.Parameter(torch.tensor(0.0))
+
+    def forward(self, x1, x2, **params):
+        return super().forward(x1, x2, **params) / self.log_precision.exp()
+
+
+def test_the_box_of_a_precision_shifts_the_other_way():
+    usual, other = (rescaled(PrecisionKernel(), 1.0, unit, 0.0).priors.support[:, -1] for unit in (1.0, 1e7))
+    torch.testing.assert_close(other + 2 * math.log(1e7), usual, rtol=0, atol=1e-4)
+
+
 def test_the_box_of_a_linear_mean_follows_the_units():
     unit, other = (
         rescaled(scaled(kernels.RBFKernel()), *units, means.LinearMean(1)).priors.support

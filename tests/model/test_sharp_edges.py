@@ -166,6 +166,17 @@ def test_torch_func_never_runs_over_live_modules(name):
         torch.func.grad(problem.log_likelihood)(problem.theta)
 
 
+def test_a_point_at_which_the_model_raises_is_rejected_alone():
+    base, kernel = plain(), kernels.GridInterpolationKernel(kernels.RBFKernel(), 12, grid_bounds=[(-3.0, 3.0)])
+    model = NetworkGP(*base.train_inputs, base.train_targets, kernel)
+    model.features = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.constant_(model.features.weight, 1.3)
+    problem = bvm.Problem(model.double())
+    theta = problem.theta.repeat(2, 1)
+    theta[1, -1] = 50.0  # off the grid
+    assert problem.log_likelihood(theta).tolist() == pytest.approx([reference_loglik(model), -math.inf], rel=1e-10)
+
+
 def test_the_multitask_tutorial_model_has_two_flat_directions():
     problem = built("multitask_kronecker")[2]
     fisher = problem.natural_likelihood.curvatures(problem.to_natural(problem.theta)[None]).fisher[0]

@@ -22,7 +22,7 @@ def check_model(model: Any) -> None:
         variational = isinstance(model, torch.nn.Module) and any(
             isinstance(module, gpytorch.models.ApproximateGP) for module in model.modules()
         )
-        cause = "is variational, so it has no exact likelihood" if variational else "is not a GPyTorch model"
+        cause = "is variational, so it has no exact likelihood" if variational else "is not an exact GP"
         raise ModelError(f"{kind} {cause}. Pass a gpytorch.models.ExactGP with a Gaussian likelihood.")
     if not isinstance(model.likelihood, _GaussianLikelihoodBase):
         raise ModelError(

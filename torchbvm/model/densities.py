@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from gpytorch.priors import LKJCovariancePrior
+from linear_operator.utils.errors import NanError, NotPSDError
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
 from torchbvm.errors import ArgumentError
-from torchbvm.model.live import NUMERICAL_FAILURES
 
 
 class Density:
@@ -42,7 +42,12 @@ class Density:
         shaped = values.reshape(len(values), *self._shape, *[1] * self._one_by_one)
         try:
             return _log_prob(self.distribution, shaped).reshape(len(values), -1)
-        except (ValueError, *NUMERICAL_FAILURES):  # priors on matrices raise, whatever validate_args says
+        except (
+            ValueError,
+            NanError,
+            NotPSDError,
+            torch.linalg.LinAlgError,
+        ):  # priors on matrices raise, whatever validate_args says
             if len(values) == 1:
                 return values.new_full((1, len(values.flatten()) if self.elementwise else 1), -math.inf)
             rows = [self.log_prob(value) for value in values.split(1)]

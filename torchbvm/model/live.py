@@ -10,7 +10,6 @@ from gpytorch import settings
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.likelihoods import HadamardGaussianLikelihood
 from gpytorch.likelihoods.noise_models import FixedGaussianNoise
-from linear_operator.utils.errors import NanError, NotPSDError
 from linear_operator.utils.warnings import NumericalWarning
 from torch import Tensor
 
@@ -21,9 +20,6 @@ from torchbvm.model.observations import Observations
 from torchbvm.model.parameters import Parameters
 from torchbvm.model.private_copy import convert, isolated_copy
 from torchbvm.numerics.isolation import GLOBAL_STATE, borrowed_generator
-
-# What a model raises at a point where it cannot be evaluated. That rejects the point, not the model.
-NUMERICAL_FAILURES = (NotPSDError, NanError, torch.linalg.LinAlgError)
 
 
 class LiveModel:

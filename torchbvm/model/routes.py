@@ -15,10 +15,13 @@ import torch
 from torch import Tensor
 
 from torchbvm.errors import ModelError
-from torchbvm.model.live import NUMERICAL_FAILURES
 from torchbvm.model.recorder import Recording, Unrecordable, record
 from torchbvm.model.tape import compiled
 from torchbvm.numerics.isolation import autograd_available, borrowed_generator, fixed_points
+
+# What a model raises at a point where it cannot be evaluated: a failed factorisation, an overflow, inputs warped
+# off its grid. Once it has run at one point, that rejects the point, not the model.
+_FAILURES = (ArithmeticError, RuntimeError, ValueError)
 
 Function = Callable[[Tensor], tuple[Tensor, ...]]
 Rewrite = Callable[[Recording], tuple[Recording, Callable[..., tuple[Tensor, ...]]]]
@@ -39,8 +42,14 @@ class Router:
     def __init__(self, function: Function, point: Tensor, positive: Tensor, finish: Callable[..., Any]) -> None:
         self._single, self._positive, self._finish = function, positive, finish
         self._point = point
-        with torch.no_grad(), borrowed_generator(1, point.device):
-            self._template, again = function(point), function(point)
+        try:
+            with torch.no_grad(), borrowed_generator(1, point.device):
+                self._template, again = function(point), function(point)
+        except _FAILURES as error:
+            raise ModelError(
+                f"The model failed at the parameters {point.tolist()}, which suit the data's scale: {error!r}. "
+                "Register constraints that keep each parameter where the model works."
+            ) from error
         if not all(value.isfinite().all() for value in self._template):
             raise ModelError(
                 f"The model gives NaN or infinite values at the parameters {point.tolist()}. Look for a logarithm, "
@@ -93,7 +102,9 @@ class Router:
         def attempt(point: Tensor) -> tuple[Tensor, ...]:
             try:
                 return self._single(point)
-            except NUMERICAL_FAILURES:
+            except _FAILURES as error:
+                if isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error):
+                    raise
                 return tuple(torch.full_like(value, math.nan) for value in self._template)
 
         _refuse_torch_func(points)

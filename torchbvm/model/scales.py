@@ -81,8 +81,9 @@ class Scales:
         residual = self._fit_mean()
         for group in self._parameters.free_groups:
             for stretch in (False, True):
-                if (unknown := ~self._known & ~(self._parameters.positive & stretch))[group.span].any():
-                    self._from_variance(group, residual, *self._where_visible(group.span, unknown, stretch))
+                unknown = (~self._known & ~(self._parameters.positive & stretch))[group.span]
+                if unknown.any() and (visible := self._where_visible(group.span, unknown, stretch)):
+                    self._from_variance(group, residual, *visible)
         for index in (self._parameters.positive & ~self._known).nonzero()[:, 0].tolist():
             self._from_sensitivity(index)
         for index, inputs, power in self._periodic:
@@ -154,7 +155,7 @@ class Scales:
         self._respect_constraints()
         return residual
 
-    def _where_visible(self, span: slice, unknown: Tensor, stretch: bool) -> tuple[Tensor, Tensor]:
+    def _where_visible(self, span: slice, unknown: Tensor, stretch: bool) -> tuple[Tensor, Tensor] | None:
         """For each element, a shift and a step (q,) at which it moves the variance: a huge term hides a small one.
 
         A logarithm comes into view when it is shifted, and a loading when its step is stretched.
@@ -168,13 +169,15 @@ class Scales:
             before, after = self._ladder(span, *at(level), [0.0, 1.0]).variance
             return ((after - before).abs() <= 1e-3 * before).all(-1)
 
-        level, climbing = zero, unknown[span] & hidden(zero)
-        if climbing.any():
-            climbing &= ~hidden(zero + _LEVELS)  # most such parameters never move the variance
-        while climbing.any():
-            level = level + climbing
-            climbing &= hidden(level) & (level < _LEVELS)
-        return at(level)
+        level, lost = zero, unknown & hidden(zero)
+        for direction in (1,) if stretch else (1, -1):
+            # Most such parameters never move the variance, which one look at the last level shows.
+            climbing = lost & ~hidden(zero + direction * _LEVELS) if lost.any() else lost
+            lost = lost & ~climbing
+            while climbing.any():
+                level = level + direction * climbing
+                climbing = climbing & hidden(level) & (level.abs() < _LEVELS)
+        return at(level) if (unknown & ~lost).any() else None
 
     def _ladder(self, span: slice, shift: Tensor, step: Tensor, rungs: list[float]) -> _Response:
         """(rungs, q, N): the response to moving each element alone."""
