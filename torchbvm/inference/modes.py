@@ -35,7 +35,7 @@ def landmarks(problem: Problem) -> Landmarks:
     factors = torch.linalg.cholesky(torch.cholesky_inverse(torch.linalg.cholesky(modes.curvature + floor.diag_embed())))
     log_masses = modes.value + factors.diagonal(0, -2, -1).log().sum(-1)
     kept = log_masses.argsort(descending=True)[: int((log_masses > log_masses.max() - _NEGLIGIBLE).sum())]
-    return Landmarks(modes.x[kept], factors[kept], log_masses[kept], centre, scale)
+    return Landmarks(modes.x[kept], factors[kept], log_masses[kept], centre, scale, ~problem.live.parameters.positive)
 
 
 def laplace_log_evidence(problem: Problem) -> Tensor:

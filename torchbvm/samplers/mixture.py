@@ -35,6 +35,18 @@ class Mixture:
         covariances = covariances.lerp(diagonals, 0.3 * dimension / (dimension + sizes))
         return Mixture(centres, torch.linalg.cholesky(covariances), shares / shares.sum(), freedom)
 
+    def budded(self, points: Tensor) -> "Mixture":
+        """With a new component for each point (G, p): a copy of the nearest one, moved towards it."""
+        if not len(points):
+            return self
+        parents = self.log_terms(points).argmax(0)
+        distances = self._whitened(points).norm(dim=-1).gather(0, parents[None]).T
+        # Not all the way, or in many dimensions it would capture that one point alone.
+        centres = self.centres[parents].lerp(points, (2 / distances).clamp_max(1))
+        shares = torch.cat([self.shares, 0.3 * self.shares[parents]])
+        factors = torch.cat([self.factors, self.factors[parents]])
+        return Mixture(torch.cat([self.centres, centres]), factors, shares / shares.sum(), self.freedom)
+
     def transform(self, choice: Tensor, radial: Tensor, normal: Tensor) -> Tensor:
         """Draws (N, p), from two uniform variates (N,) and standard normal ones (N, p)."""
         component = torch.searchsorted(self.shares.cumsum(0), choice.contiguous()).clamp_max(len(self.shares) - 1)

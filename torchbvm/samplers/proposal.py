@@ -10,10 +10,11 @@ from torch import Tensor
 
 from torchbvm.numerics.batching import in_chunks
 from torchbvm.numerics.weighted import kish_size, resample
+from torchbvm.samplers.knobs import K
+from torchbvm.samplers.funnel import Funnel
 from torchbvm.samplers.mixture import Mixture, log_student
 from torchbvm.samplers.warp import Warp
 
-_CORE, _ONE_COORDINATE, _GUARD = 0.9, 0.05, 0.05
 _GUARD_FREEDOM = 4.0
 _MAX_COMPONENTS = 12
 _FITTED_POINTS = 6000
@@ -28,6 +29,7 @@ class Landmarks:
     log_masses: Tensor  # (K,), Laplace's estimates up to a constant
     prior_centre: Tensor  # (p,)
     prior_scale: Tensor  # (p,)
+    locations: Tensor  # (p,) booleans: coordinates whose spread may depend on the others
 
     @cached_property
     def guard(self) -> Mixture:
@@ -48,15 +50,16 @@ class Proposal:
     The second finds plateaus, such as that of a lengthscale whose input may be irrelevant.
     """
 
-    warp: Warp
+    funnel: Funnel
+    warp: Warp  # of the straightened points
     core: Mixture  # of the warped points
     landmarks: Landmarks
 
     @staticmethod
     def laplace(landmarks: Landmarks) -> "Proposal":
         shares = (0.5 * landmarks.log_masses).softmax(0)  # tempered, because the masses are rough
-        core = Mixture(landmarks.modes, landmarks.factors, shares, 8.0 + len(landmarks.prior_centre))
-        return Proposal(Warp.identity(landmarks.prior_centre), core, landmarks)
+        core = Mixture(landmarks.modes, landmarks.factors, shares, K["df0"] + K["df1"]*len(landmarks.prior_centre))
+        return Proposal(Funnel.identity(landmarks.prior_centre), Warp.identity(landmarks.prior_centre), core, landmarks)
 
     @property
     def variates(self) -> int:
@@ -67,15 +70,16 @@ class Proposal:
         """(N, variates) to draws (N, p)."""
         landmarks = self.landmarks
         choice, radial, normal = uniform[:, 0], uniform[:, 1], torch.special.ndtri(uniform[:, 2:-1])
-        redrawn, guarded = (choice >= _CORE) & (choice < 1 - _GUARD), choice >= 1 - _GUARD
+        redrawn, guarded = (choice >= (1-K["one"]-K["guard"])) & (choice < 1 - K["guard"]), choice >= 1 - K["guard"]
         # What is left of a variate after a choice is uniform again, and serves for the next.
-        position = (choice[redrawn] - _CORE) / _ONE_COORDINATE * normal.shape[-1]
+        position = (choice[redrawn] - (1-K["one"]-K["guard"])) / K["one"] * normal.shape[-1]
         rows, coordinate = redrawn.nonzero()[:, 0], position.long().clamp_max(normal.shape[-1] - 1)
-        within = (choice / _CORE).masked_scatter(redrawn, position.frac())
+        within = (choice / (1-K["one"]-K["guard"])).masked_scatter(redrawn, position.frac())
         points = self.warp.inverse(self.core.transform(within, radial, normal)).contiguous()
         student = torch.from_numpy(scipy.special.stdtrit(_GUARD_FREEDOM, uniform[rows, -1].cpu().numpy())).to(points)
         points[rows, coordinate] = landmarks.prior_centre[coordinate] + landmarks.prior_scale[coordinate] * student
-        points[guarded] = landmarks.guard.transform((1 - choice[guarded]) / _GUARD, radial[guarded], normal[guarded])
+        points = self.funnel.inverse(points)
+        points[guarded] = landmarks.guard.transform((1 - choice[guarded]) / K["guard"], radial[guarded], normal[guarded])
         return points
 
     def log_density(self, points: Tensor) -> Tensor:
@@ -85,8 +89,12 @@ class Proposal:
 
     def log_core(self, points: Tensor) -> Tensor:
         """(N, p) to (N,)."""
-        warped, log_slopes = self.warp.forward(points)
-        return self.core.log_density(warped) + log_slopes.sum(-1)
+        return self._log_components(points).logsumexp(0)
+
+    def _log_components(self, points: Tensor) -> Tensor:
+        straight, log_jacobian = self.funnel.forward(points)
+        warped, log_slopes = self.warp.forward(straight)
+        return self.core.log_terms(warped) + log_slopes.sum(-1) + log_jacobian
 
     def refitted(self, points: Tensor, weights: Tensor, gaps: Tensor) -> "Proposal":
         """By weighted EM. Each of the ``gaps`` (G, p), which this proposal covers badly, may seed a component."""
@@ -94,26 +102,24 @@ class Proposal:
         if len(points) > _FITTED_POINTS:
             kept, counts = resample(weights, _FITTED_POINTS).unique_consecutive(return_counts=True)
             points, weights = points[kept], counts.to(weights) / _FITTED_POINTS
-        warp = Warp.fitted(points, weights, size)
-        warped, freedom = warp.forward(points)[0], self.core.freedom
-        core = Mixture.fitted(warped, weights * self.core.log_terms(self.warp.forward(points)[0]).softmax(0), freedom)
-        affordable = min(_MAX_COMPONENTS, int(size / (30 + dimension * (dimension + 3) / 2)))
-        seeds = warp.forward(gaps)[0][: max(0, affordable - len(core.shares))]
-        if len(seeds):
-            parents = core.log_terms(seeds).argmax(0)
-            shares = torch.cat([core.shares, core.shares.new_full((len(seeds),), 0.1)])
-            factors = torch.cat([core.factors, 0.8 * core.factors[parents]])
-            core = Mixture(torch.cat([core.centres, seeds]), factors, shares / shares.sum(), freedom)
-        for _ in range(6 if len(core.shares) > 1 else 0):
+        funnel = Funnel.fitted(points, weights, size, self.landmarks.locations) if K["funnel"] else self.funnel
+        straight = funnel.forward(points)[0]
+        warp = Warp.fitted(straight, weights, size)
+        warped, freedom = warp.forward(straight)[0], self.core.freedom
+        core = Mixture.fitted(warped, weights * self._log_components(points).softmax(0), freedom)
+        affordable = min(_MAX_COMPONENTS, int(size / (K["afford"] + K["per"]*dimension * (dimension + 3) / 2)))
+        core = core.budded(warp.forward(funnel.forward(gaps)[0])[0][: max(0, affordable - len(core.shares))])
+        for _ in range(K["em"] if len(core.shares) > 1 else 0):
             core = Mixture.fitted(warped, weights * core.log_terms(warped).softmax(0), freedom)
-        return replace(self, warp=warp, core=core)
+        return Proposal(funnel, warp, core, self.landmarks)
 
     def _log_density(self, points: Tensor) -> Tensor:
         landmarks = self.landmarks
-        warped, log_slopes = self.warp.forward(points)
-        standardised = (points - landmarks.prior_centre) / landmarks.prior_scale
+        straight, log_jacobian = self.funnel.forward(points)
+        warped, log_slopes = self.warp.forward(straight)
+        standardised = (straight - landmarks.prior_centre) / landmarks.prior_scale
         log_prior = log_student(standardised.square(), 1, _GUARD_FREEDOM) - landmarks.prior_scale.log()
         redrawn = (self.core.log_marginals(warped) + log_prior - log_slopes).logsumexp(-1)
-        redrawn = redrawn + math.log(_ONE_COORDINATE / points.shape[-1])
-        fitted = redrawn.logaddexp(self.core.log_density(warped) + math.log(_CORE)) + log_slopes.sum(-1)
-        return fitted.logaddexp(landmarks.guard.log_density(points) + math.log(_GUARD))
+        redrawn = redrawn + math.log(K["one"] / points.shape[-1])
+        fitted = redrawn.logaddexp(self.core.log_density(warped) + math.log((1-K["one"]-K["guard"]))) + log_slopes.sum(-1)
+        return (fitted + log_jacobian).logaddexp(landmarks.guard.log_density(points) + math.log(K["guard"]))
