@@ -15,7 +15,6 @@ from torchbvm.errors import require_count
 from torchbvm.numerics.progress import progress_bar
 from torchbvm.numerics.weighted import WeightedPoints, kish_size
 from torchbvm.samplers.contract import Method, Run, Sketch, Target
-from torchbvm.samplers.knobs import K
 from torchbvm.samplers.pool import STREAMS, Pool
 from torchbvm.samplers.proposal import Proposal
 
@@ -42,7 +41,7 @@ class Importance(Method):
     def run(self, target: Target, generator: torch.Generator, sketch: Sketch | None, progress: bool) -> Run:
         budget = self.max_evaluations or 100 * self.ess
         pool = Pool(target, generator, sketch.proposal if sketch else Proposal.laplace(target.landmarks))
-        count = smallest = max(128, K["first"] * target.dimension)
+        count = smallest = max(128, 16 * target.dimension)
         with progress_bar("Importance", "likelihood values", progress) as bar:
             while True:
                 pool.extend(min(count, budget - len(pool.points)), bar.update)
@@ -55,11 +54,11 @@ class Importance(Method):
                 needed = drawn * self.ess / max(achieved, 1.0)
                 # Refitting discards the points drawn so far. It pays while the end is far and the fit is poor.
                 untrained = not pool.earlier and pool.efficiency() < 0.5
-                if failure or untrained or needed - drawn > max(K["far"] * self.ess, len(pool.points)):
+                if failure or untrained or needed - drawn > max(1.5 * self.ess, len(pool.points)):
                     if left < drawn:
                         break
                     pool.refit()
-                    count = max(smallest, int(len(pool.points) * K["grow"]))
+                    count = max(smallest, len(pool.points) // 2)
                 else:
                     count = int(min(max(0.9 * needed - drawn, 0.12 * drawn), 3 * drawn))
         if achieved < self.ess:

@@ -9,10 +9,10 @@ from torch import Tensor
 from torchbvm.numerics.isolation import SobolStreams
 from torchbvm.numerics.weighted import WeightedPoints, kish_size
 from torchbvm.samplers.contract import Sketch, Target
-from torchbvm.samplers.knobs import K
 from torchbvm.samplers.proposal import Proposal
 
 STREAMS = 32
+_FLATTENING = 0.8  # the proposal is fitted to this power of the target, since too wide costs less than too narrow
 
 
 class Pool:
@@ -57,8 +57,8 @@ class Pool:
     def refit(self) -> None:
         log_pooled = self._log_pooled()
         # A point's term in the variance that the present proposal has, by the pool's estimate.
-        gaps = self.points[(2 * self._log_target - log_pooled - self._log_present).topk(K["seeds"]).indices]
-        refitted = self._proposal.refitted(self.points, self._training_weights(log_pooled, True), gaps)
+        gaps = self.points[(2 * self._log_target - log_pooled - self._log_present).topk(3).indices]
+        refitted = self._proposal.refitted(self.points, self._training_weights(log_pooled, _FLATTENING), gaps)
         self.earlier.append((self._proposal, self.latest_count))
         self._log_earlier = log_pooled
         self._begin(refitted)
@@ -83,23 +83,13 @@ class Pool:
             self._log_earlier = torch.cat([self._log_earlier, earlier])
         return self._log_earlier.logaddexp(self._log_present + math.log(self.latest_count))
 
-    def _training_weights(self, log_pooled: Tensor, widen=False) -> Tensor:
+    def _training_weights(self, log_pooled: Tensor, power: float = 1.0) -> Tensor:
         """(N,), summing to one. While few points matter, the largest are clipped and the present fit lends weight."""
         dimension = self._target.dimension
         present = (self._proposal.log_core(self.points) - log_pooled).softmax(0)
-        log_weights = self._log_target - log_pooled
-        if widen:
-            log_weights = K["temper"] * self._log_target - log_pooled
-            if K["alpha"]:
-                log_weights = log_weights + K["alpha"] * (self._log_target - self._log_present)
-            if K["zw"]:
-                w = self._training_weights(log_pooled)
-                th = self._target.to_theta(self.points)[0].nan_to_num(0,0,0).clamp(-1e100,1e100)
-                c = (th - w @ th).square()
-                z2 = (c / (w @ c)).amax(-1)
-                log_weights = log_weights + 0.5 * (z2 * K["zw"]).clamp_min(1).log()
+        log_weights = power * self._log_target - log_pooled
         usable = int(log_weights.isfinite().sum())
         if not usable:
             return present
         log_weights = log_weights.clamp_max(log_weights.topk(min(usable, 5 + dimension)).values[-1])
-        return log_weights.softmax(0).lerp(present, K["kappa"] * dimension / (K["kappa"] * dimension + kish_size(log_weights)))
+        return log_weights.softmax(0).lerp(present, 2 * dimension / (2 * dimension + kish_size(log_weights)))

@@ -1,7 +1,7 @@
 """The distribution that importance sampling draws from: a fitted core, and guards against what the fit has missed."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import scipy.special
@@ -10,11 +10,11 @@ from torch import Tensor
 
 from torchbvm.numerics.batching import in_chunks
 from torchbvm.numerics.weighted import kish_size, resample
-from torchbvm.samplers.knobs import K
 from torchbvm.samplers.funnel import Funnel
 from torchbvm.samplers.mixture import Mixture, log_student
 from torchbvm.samplers.warp import Warp
 
+_CORE, _ONE_COORDINATE, _GUARD = 0.9, 0.05, 0.05
 _GUARD_FREEDOM = 4.0
 _MAX_COMPONENTS = 12
 _FITTED_POINTS = 6000
@@ -58,7 +58,7 @@ class Proposal:
     @staticmethod
     def laplace(landmarks: Landmarks) -> "Proposal":
         shares = (0.5 * landmarks.log_masses).softmax(0)  # tempered, because the masses are rough
-        core = Mixture(landmarks.modes, landmarks.factors, shares, K["df0"] + K["df1"]*len(landmarks.prior_centre))
+        core = Mixture(landmarks.modes, landmarks.factors, shares, 8.0 + len(landmarks.prior_centre))
         return Proposal(Funnel.identity(landmarks.prior_centre), Warp.identity(landmarks.prior_centre), core, landmarks)
 
     @property
@@ -70,16 +70,16 @@ class Proposal:
         """(N, variates) to draws (N, p)."""
         landmarks = self.landmarks
         choice, radial, normal = uniform[:, 0], uniform[:, 1], torch.special.ndtri(uniform[:, 2:-1])
-        redrawn, guarded = (choice >= (1-K["one"]-K["guard"])) & (choice < 1 - K["guard"]), choice >= 1 - K["guard"]
+        redrawn, guarded = (choice >= _CORE) & (choice < 1 - _GUARD), choice >= 1 - _GUARD
         # What is left of a variate after a choice is uniform again, and serves for the next.
-        position = (choice[redrawn] - (1-K["one"]-K["guard"])) / K["one"] * normal.shape[-1]
+        position = (choice[redrawn] - _CORE) / _ONE_COORDINATE * normal.shape[-1]
         rows, coordinate = redrawn.nonzero()[:, 0], position.long().clamp_max(normal.shape[-1] - 1)
-        within = (choice / (1-K["one"]-K["guard"])).masked_scatter(redrawn, position.frac())
+        within = (choice / _CORE).masked_scatter(redrawn, position.frac())
         points = self.warp.inverse(self.core.transform(within, radial, normal)).contiguous()
         student = torch.from_numpy(scipy.special.stdtrit(_GUARD_FREEDOM, uniform[rows, -1].cpu().numpy())).to(points)
         points[rows, coordinate] = landmarks.prior_centre[coordinate] + landmarks.prior_scale[coordinate] * student
         points = self.funnel.inverse(points)
-        points[guarded] = landmarks.guard.transform((1 - choice[guarded]) / K["guard"], radial[guarded], normal[guarded])
+        points[guarded] = landmarks.guard.transform((1 - choice[guarded]) / _GUARD, radial[guarded], normal[guarded])
         return points
 
     def log_density(self, points: Tensor) -> Tensor:
@@ -102,14 +102,14 @@ class Proposal:
         if len(points) > _FITTED_POINTS:
             kept, counts = resample(weights, _FITTED_POINTS).unique_consecutive(return_counts=True)
             points, weights = points[kept], counts.to(weights) / _FITTED_POINTS
-        funnel = Funnel.fitted(points, weights, size, self.landmarks.locations) if K["funnel"] else self.funnel
+        funnel = Funnel.fitted(points, weights, size, self.landmarks.locations)
         straight = funnel.forward(points)[0]
         warp = Warp.fitted(straight, weights, size)
         warped, freedom = warp.forward(straight)[0], self.core.freedom
         core = Mixture.fitted(warped, weights * self._log_components(points).softmax(0), freedom)
-        affordable = min(_MAX_COMPONENTS, int(size / (K["afford"] + K["per"]*dimension * (dimension + 3) / 2)))
+        affordable = min(_MAX_COMPONENTS, int(size / (30 + dimension * (dimension + 3) / 2)))
         core = core.budded(warp.forward(funnel.forward(gaps)[0])[0][: max(0, affordable - len(core.shares))])
-        for _ in range(K["em"] if len(core.shares) > 1 else 0):
+        for _ in range(6 if len(core.shares) > 1 else 0):
             core = Mixture.fitted(warped, weights * core.log_terms(warped).softmax(0), freedom)
         return Proposal(funnel, warp, core, self.landmarks)
 
@@ -120,6 +120,6 @@ class Proposal:
         standardised = (straight - landmarks.prior_centre) / landmarks.prior_scale
         log_prior = log_student(standardised.square(), 1, _GUARD_FREEDOM) - landmarks.prior_scale.log()
         redrawn = (self.core.log_marginals(warped) + log_prior - log_slopes).logsumexp(-1)
-        redrawn = redrawn + math.log(K["one"] / points.shape[-1])
-        fitted = redrawn.logaddexp(self.core.log_density(warped) + math.log((1-K["one"]-K["guard"]))) + log_slopes.sum(-1)
-        return (fitted + log_jacobian).logaddexp(landmarks.guard.log_density(points) + math.log(K["guard"]))
+        redrawn = redrawn + math.log(_ONE_COORDINATE / points.shape[-1])
+        fitted = redrawn.logaddexp(self.core.log_density(warped) + math.log(_CORE)) + log_slopes.sum(-1)
+        return (fitted + log_jacobian).logaddexp(landmarks.guard.log_density(points) + math.log(_GUARD))

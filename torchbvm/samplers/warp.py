@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchbvm.samplers.knobs import K
 from torchbvm.numerics.interpolation import segments
 
 _KNOTS, _REACH = 61, 6.0
@@ -36,7 +35,7 @@ class Warp:
         original = mean[:, None] + spread[:, None] * knots
         # Each pass smooths in the previous one's units, so that narrow peaks get a narrow bandwidth.
         for _ in range(2):
-            scores = _normal_scores(Warp(original, knots).forward(points)[0], weights, knots[0], K["band"] * size**-0.2)
+            scores = _normal_scores(Warp(original, knots).forward(points)[0], weights, knots[0], 1.3 * size**-0.2)
             original = segments(knots, scores, original)[0]
         return Warp(original, knots)
 
@@ -56,4 +55,4 @@ def _normal_scores(points: Tensor, weights: Tensor, knots: Tensor, bandwidth: fl
     shrink = (1 + bandwidth**2) ** -0.5  # so that smoothing adds no variance
     below = masses @ torch.special.ndtr((knots / shrink - knots[:, None]) / bandwidth)
     # The points say nothing about the far tails, which must not come out thin.
-    return torch.special.ndtri(below.lerp(torch.special.ndtr(knots / K["tailw"]), K["tailmix"]))
+    return torch.special.ndtri(below.lerp(torch.special.ndtr(knots / 1.3), 0.03))
