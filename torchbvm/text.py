@@ -16,8 +16,8 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 def paragraph(text: str, label: str = "") -> str:
     """Wrapped, with the lines after the first indented past the label."""
-    indents = {"initial_indent": label, "subsequent_indent": " " * len(label)}
-    return textwrap.TextWrapper(WIDTH, break_long_words=False, break_on_hyphens=False, **indents).fill(text)  # type: ignore[arg-type]
+    wrapper = textwrap.TextWrapper(WIDTH, label, " " * len(label), break_long_words=False, break_on_hyphens=False)
+    return wrapper.fill(text)
 
 
 def numbered(items: Iterable[str]) -> str:
@@ -40,3 +40,15 @@ def rounded(value: float, error: float, least: int = 2) -> str:
     if "e+" in text and abs(value) < 1e6:
         return f"{float(text):.0f}"
     return text.removesuffix(".")
+
+
+def with_error(value: float, error: float) -> tuple[str, str]:
+    """The value down to the error's first digit, though with at most five digits, and the error to one digit."""
+    error = float(f"{error:.0e}")
+    size = max(abs(value), error)
+    if not 0 < size < math.inf:
+        return f"{value:g}", f"{error:g}"
+    place = math.floor(math.log10(max(error, 1e-4 * size)))
+    if not -7 < place < 3:
+        return rounded(value, 10.0 ** (place + 1), 1), f"{error:g}"
+    return f"{round(value, -place):.{max(0, -place)}f}", f"{error:g}"

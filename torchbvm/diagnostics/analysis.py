@@ -4,25 +4,24 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from torchbvm.diagnostics import gaps
 from torchbvm.diagnostics.ball import tail_and_hellinger
-from torchbvm.diagnostics.findings import VERDICTS, Examination
+from torchbvm.diagnostics.examination import Examination
+from torchbvm.diagnostics.findings import verdict_of
 from torchbvm.diagnostics.report import STATISTICS, Report, Row
 from torchbvm.diagnostics.surface import Surface
 from torchbvm.diagnostics.tilting import mgf_gap
+from torchbvm.diagnostics.wald import Wald
 from torchbvm.errors import ArgumentError
-from torchbvm.inference.information import Information, information
-from torchbvm.inference.mle import MLE, mle
+from torchbvm.inference.information import Information, at_maximum, information
+from torchbvm.inference.mle import MLE, at_least_as_good, mle
 from torchbvm.inference.posterior import Posterior, posterior
 from torchbvm.model.caveats import caveats
 from torchbvm.model.problem import as_problem
 from torchbvm.numerics.isolation import autograd_available, new_generator
 from torchbvm.numerics.weighted import Estimate
 from torchbvm.samplers.contract import Method
-
-_Z = 1.959963984540054  # the normal 97.5% point
 
 
 @autograd_available()
@@ -48,19 +47,22 @@ def diagnose(
     problem = result.problem if result else as_problem(problem)
     if not (isinstance(deviation, int | float) and -len(problem.names) < deviation < math.inf):
         raise ArgumentError(f"deviation must be a number that keeps p + deviation positive, not {deviation!r}.")
-    curvature = information(problem, truth=truth)
+    under_truth = None if truth is None else information(problem, truth=truth)
     result = result or posterior(problem, method, seed, progress)
-    estimate, at_estimate = mle(problem), information(problem)
 
-    errors = at_estimate.standard_error
-    wald = torch.stack([estimate.theta - _Z * errors, estimate.theta + _Z * errors])
-    mass = result.points.probability_between(*wald)
-    mass = Estimate(*(part.where(errors.isfinite(), math.nan) for part in mass))
-    findings = Examination(estimate, at_estimate, result, mass).findings()
+    # The posterior's points are a second, wider search for the maximum, already paid for.
+    points = result.points
+    log_likelihoods = (points.log_density - problem.log_prior(points.points)).nan_to_num(-math.inf, -math.inf)
+    estimate = at_least_as_good(mle(problem), points.points, log_likelihoods)
+    at_estimate = information(problem) if estimate is mle(problem) else at_maximum(estimate)
+    curvature = under_truth or at_estimate
+
+    wald = Wald.of(at_estimate, result)
+    findings = Examination(estimate, at_estimate, result, wald, under_truth).findings()
     statistics = _statistics(result, estimate, curvature, deviation, generator) if result.converged else {}
     return Report(
-        max(["trustworthy", *(finding.verdict for finding in findings)], key=VERDICTS.index),
-        _rows(estimate, errors, wald, result, mass),
+        verdict_of(findings),
+        _rows(estimate, at_estimate, wald, result),
         tuple(findings),
         tuple(caveats(problem)),
         estimate,
@@ -87,11 +89,11 @@ def _statistics(
     return {name: value for name, value in pairs if value is not None and (value.value + value.error).isfinite()}
 
 
-def _rows(estimate: MLE, errors: Tensor, wald: Tensor, result: Posterior, mass: Estimate) -> tuple[Row, ...]:
-    problem, coordinates = result.problem, result.problem.coordinates
+def _rows(estimate: MLE, curvature: Information, wald: Wald, result: Posterior) -> tuple[Row, ...]:
+    problem, coordinates, errors = result.problem, result.problem.coordinates, curvature.standard_error
     natural_errors = errors / coordinates.log_slope(estimate.natural).exp()
-    wald_ends = coordinates.interval_to_natural(*wald).T.tolist()
-    posterior_ends = coordinates.interval_to_natural(*result.quantile([0.025, 0.975])).T.tolist()
+    wald_ends = coordinates.interval_to_natural(*wald.ends).T.tolist()
+    posterior_ends = coordinates.interval_to_natural(*wald.posterior_ends).T.tolist()
     rows = []
     for i, (name, prior) in enumerate(zip(problem.names, problem.priors.descriptions(), strict=True)):
         has_error = bool(errors[i].isfinite())
@@ -103,8 +105,8 @@ def _rows(estimate: MLE, errors: Tensor, wald: Tensor, result: Posterior, mass: 
                 standard_error=float(natural_errors[i]) if has_error else None,
                 wald_interval=tuple(wald_ends[i]) if has_error else None,
                 posterior_interval=tuple(posterior_ends[i]) if result.converged else None,
-                wald_mass=float(mass.value[i]) if has_mass else None,
-                wald_mass_error=float(mass.error[i]) if has_mass else None,
+                wald_mass=float(wald.mass[i]) if has_mass else None,
+                wald_mass_error=float(wald.mass_error[i]) if has_mass else None,
                 prior=prior,
             )
         )

@@ -5,15 +5,17 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from torchbvm.diagnostics.ball import normal_tail
-from torchbvm.text import listed, numbered, paragraph, rounded, table
+from torchbvm.diagnostics.findings import TRUSTWORTHY_MASS
+from torchbvm.text import listed, numbered, paragraph, rounded, table, with_error
 
 if TYPE_CHECKING:
     from torchbvm.diagnostics.report import Report, Row
 
 _MEANINGS = {
-    "trustworthy": 'Quote "estimate ± standard error": every Wald 95% interval holds at least 90% of the posterior.',
-    "marginal": "The standard errors are a rough guide only. Prefer the posterior intervals.",
-    "unreliable": 'Do not quote "estimate ± standard error". Use the posterior intervals.',
+    "trustworthy": f"The standard errors hold: every Wald 95% interval has at least {TRUSTWORTHY_MASS:.0%} of the "
+    "posterior.",
+    "marginal": "The standard errors are a rough guide only.",
+    "unreliable": 'Do not quote "estimate ± standard error".',
     "undetermined": "The computation could not tell whether the standard errors can be trusted.",
 }
 _COORDINATES = {
@@ -39,12 +41,28 @@ def render(report: "Report") -> str:
         f"{len(report.rows)} free parameter{'s' * (len(report.rows) > 1)}, "
         f"maximum log likelihood {report.mle.log_likelihood:.2f}",
         table([heading, *map(_cells, report.rows)]),
-        paragraph(f"{report.verdict.upper()}. {_MEANINGS[report.verdict]}", "Verdict: "),
+        paragraph(f"{report.verdict.upper()}. {_MEANINGS[report.verdict]} {_advice(report)}", "Verdict: "),
         numbered(f"{finding.message} {finding.remedy}" for finding in report.findings),
         _statistics(report) if report.errors else "",
         "\n".join(paragraph(text, f"{label:<13}") for label, text in _context(report)),
     ]
     return "\n\n".join(filter(None, sections))
+
+
+def _advice(report: "Report") -> str:
+    if report.verdict == "undetermined":
+        return ""
+    if report.verdict == "trustworthy":
+        # In natural units "estimate ± 2 standard errors" is another interval, which was not the one examined.
+        skewed = (report.problem.coordinates.log_slope(report.mle.natural) != 0).any()
+        return "Quote the Wald intervals as printed, since they are not symmetric in natural units." if skewed else ""
+    if _edge_affected(report):
+        return "The posterior intervals depend on the edges of a range, so settle those first."
+    return "Quote the posterior intervals."
+
+
+def _edge_affected(report: "Report") -> list[str]:
+    return [name for finding in report.findings if finding.code == "box_edge" for name in finding.parameters]
 
 
 def _cells(row: "Row") -> list[str]:
@@ -68,7 +86,7 @@ def _statistics(report: "Report") -> str:
         ideal = f"{normal_tail(len(report.rows)):.3g}" if name == "tail_probability" else "0"
         if name in report.errors:
             value, error = float(getattr(report, name)), float(report.errors[name])
-            rows.append([label, rounded(value, max(10 * error, 1e-3 * value), 1), f"{error:.1g}", ideal])
+            rows.append([label, *with_error(value, error), ideal])
         else:
             rows.append([label, "not resolved", "-", ideal])
     return table(rows)
@@ -84,7 +102,7 @@ def _context(report: "Report") -> Iterator[tuple[str, str]]:
         yield label, f"{listed([row.name for row in rows], 3)}: {prior}"
         label = ""
     if result.converged:
-        edges = [name for finding in report.findings if finding.code == "box_edge" for name in finding.parameters]
+        edges = _edge_affected(report)
         yield "Range edges", f"they affect {listed(edges)}" if edges else "none affects the answer"
     checks = ", ".join(f"{name} {value:,.{'0f' if value > 20 else '3g'}}" for name, value in result.checks.items())
     yield "Posterior", f"{result.reason} ({result.evaluations:,} likelihood values; {checks})"

@@ -9,13 +9,16 @@ from torch import Tensor
 
 from torchbvm.errors import ArgumentError
 from torchbvm.inference.memory import remembered
-from torchbvm.inference.mle import finish, mle
+from torchbvm.inference.mle import MLE, finish, mle
 from torchbvm.inference.search import Search
 from torchbvm.model.problem import Problem, as_problem
 from torchbvm.numerics.isolation import autograd_available
 from torchbvm.numerics.likelihood import Likelihood
 
 _FLAT = 1e-8  # an eigenvalue of the information, scaled to a unit diagonal
+# The squared size of a large move, in standard errors, below which a parameter has no effect. The looser limit is for
+# one whose edges say so too: edges alone cannot tell, since a narrow box or a symmetry makes them equally good.
+_INVISIBLE, _FAINT = 1e-12, 1e-4
 _INVOLVED = 1e-4  # a parameter's squared share of the flat directions
 
 
@@ -33,6 +36,8 @@ class Information:
     score_covariance: Tensor  # V0². Without a truth it equals D0² by assumption, which is no evidence of anything
     sandwich: Tensor  # D0⁻² V0² D0⁻²
     covariance: Tensor  # the inverse of `observed`
+    expected_covariance: Tensor  # D0⁻²
+    at_boundary: Tensor  # (p,) booleans: `theta` is a maximum that lies on an edge in these, which are then held there
     flat_directions: tuple[dict[str, float], ...]  # each names the parameters that can move together unnoticed
 
     @property
@@ -59,24 +64,29 @@ def information(problem: Any, theta: Any = None, truth: Any = None) -> Informati
         if averaged is None:
             return _at_estimate(problem)
         search = Search(problem, averaged)
-        central = finish(search, search.optima())
-        return _at(problem, central.theta, central.at_boundary, averaged)
+        return at_maximum(finish(search, search.optima()), averaged)
     theta = problem.checked(theta).detach().clone()
     if theta.dim() != 1 or not problem.log_likelihood(theta).isfinite():
         raise ArgumentError(
             f"theta must be one point, in {problem.coordinates.name} coordinates, at which the covariance is positive "
             f"definite; {theta.tolist()} is not. problem.from_natural converts GPyTorch's values."
         )
-    return _at(problem, theta, torch.zeros_like(theta, dtype=torch.bool), averaged)
+    nothing = torch.zeros_like(theta, dtype=torch.bool)
+    return _at(problem, theta, nothing, nothing, averaged)
+
+
+def at_maximum(maximum: MLE, averaged: Likelihood | None = None) -> Information:
+    """``averaged`` is the expected likelihood under a truth, if there is one."""
+    return _at(maximum.problem, maximum.theta, maximum.at_boundary, maximum.inert, averaged)
 
 
 @remembered
 def _at_estimate(problem: Problem) -> Information:
-    return _at(problem, mle(problem).theta, mle(problem).at_boundary, None)
+    return at_maximum(mle(problem))
 
 
-def _at(problem: Problem, theta: Tensor, held: Tensor, averaged: Likelihood | None) -> Information:
-    """``held`` (p,) marks parameters on a boundary: the others' errors are for those staying there."""
+def _at(problem: Problem, theta: Tensor, held: Tensor, inert: Tensor, averaged: Likelihood | None) -> Information:
+    """``held`` (p,) marks parameters on a boundary, and ``inert`` (p,) those already known to have no effect."""
 
     def curvatures(likelihood: Likelihood) -> list[Tensor]:
         return [matrix[0] for matrix in likelihood.composed(problem.coordinates.to_natural).curvatures(theta[None])]
@@ -87,7 +97,8 @@ def _at(problem: Problem, theta: Tensor, held: Tensor, averaged: Likelihood | No
     # A parameter that a large move would not show in the likelihood has no effect, whatever its correlations.
     natural = problem.to_natural(theta)
     move = problem.scales.step * natural.where(problem.live.parameters.positive & (natural > 0), 1.0)
-    inert = ~held & (fisher.diagonal() * (move * problem.coordinates.log_slope(natural).exp()).square() < 1e-12)
+    effect = fisher.diagonal() * (move * problem.coordinates.log_slope(natural).exp()).square()
+    inert = ~held & (effect < torch.where(inert, _FAINT, _INVISIBLE))
     determined = _Determined(fisher, ~held & ~inert)
     directions = torch.cat([inert.double().diag()[inert], determined.flat_directions()])
     bread = determined.inverse(expected)
@@ -99,6 +110,8 @@ def _at(problem: Problem, theta: Tensor, held: Tensor, averaged: Likelihood | No
         score_covariance=score,
         sandwich=determined.rest_infinite(bread @ score @ bread),
         covariance=determined.rest_infinite(determined.inverse(observed)),
+        expected_covariance=determined.rest_infinite(bread),
+        at_boundary=held,
         flat_directions=tuple(
             {name: share for name, share in zip(problem.names, row, strict=True) if share}
             for row in directions.tolist()

@@ -7,13 +7,20 @@ import torch
 from torch import Tensor
 
 from torchbvm.inference.memory import remembered
-from torchbvm.inference.search import Search, likelihood_optima
+from torchbvm.inference.search import Search, climb, likelihood_optima
 from torchbvm.model.problem import Problem, as_problem
 from torchbvm.numerics.isolation import autograd_available
 from torchbvm.numerics.maximiser import Maxima, maximise
 
-_EXACTLY = 1e-17  # in log likelihood: 5e-9 standard errors
+# All in log likelihood.
+_EXACTLY, _PRECISELY = 1e-17, 1e-9  # 5e-9 and 5e-5 standard errors
 _TIE = 1e-7
+_NO_EFFECT = 1e-3
+_SAME_HEIGHT = 2e-3  # as closely as the search finds a height
+_WITHIN_REACH = 4.0  # of the best, for an optimum to affect a verdict
+
+_RIVALS = 4
+_CHEAP_ENTRIES = 100**2  # of the covariance; above this, the steps from precise to exact are not worth their time
 
 
 class Optimum(NamedTuple):
@@ -32,7 +39,8 @@ class MLE:
     at_boundary: Tensor  # (p,) booleans: on an edge of Θ, or of the box that was searched
     diverging: Tensor  # (p,) booleans: on an edge with only infinity beyond it
     converged: bool
-    other_optima: tuple[Optimum, ...]  # the best first
+    other_optima: tuple[Optimum, ...]  # the best first, and one for each height
+    inert: Tensor = field(repr=False)  # (p,) booleans: as good at both of its edges as at the estimate
     edge_drops: Tensor = field(repr=False)  # (2, p): the fall in log likelihood if one parameter goes to an edge
 
     @property
@@ -60,19 +68,31 @@ def _estimate(problem: Problem) -> MLE:
     return finish(Search(problem, problem.natural_likelihood), likelihood_optima(problem))
 
 
+def at_least_as_good(estimate: MLE, theta: Tensor, log_likelihood: Tensor) -> MLE:
+    """The estimate, or a higher maximum if these points (N, p) and their values (N,) show that there is one."""
+    if not log_likelihood.max() > estimate.log_likelihood + _SAME_HEIGHT:
+        return estimate
+    problem = estimate.problem
+    search = Search(problem, problem.natural_likelihood)
+    start = search.space.from_natural(problem.to_natural(theta[log_likelihood.argmax()]))
+    return finish(search, climb(search.objective, start[None], search.region, likelihood_optima(problem)))
+
+
 def finish(search: Search, optima: Maxima) -> MLE:
     """Takes the best of the rough optima to full precision, and onto any edge that it is creeping towards."""
     problem, region = search.problem, search.region
     edges = torch.stack([region.lower, region.upper])
     moved = torch.ones_like(region.lower).diag().bool()
+    tolerance = _EXACTLY if search.likelihood.entries <= _CHEAP_ENTRIES else _PRECISELY
+    optima = _with_rivals_settled(search, optima)
     starts = optima.x[:1]
     for _ in range(len(problem.names) + 1):
-        best = maximise(search.objective, starts, region, _EXACTLY)
+        best = maximise(search.objective, starts, region, tolerance)
         x = best.x[0]
         probes = torch.where(moved, edges[:, None], x).flatten(0, 1)
         drops = best.value - search.likelihood.value(probes).view(2, -1)
         # A parameter that is as good at both of its edges has no effect, which is not the same as a boundary maximum.
-        inert = (drops.abs() < _TIE).all(0)
+        inert = (drops.abs() < _NO_EFFECT).all(0)
         better = (drops < _TIE) & ~inert & (edges != x)
         if not better.any():
             break
@@ -81,7 +101,7 @@ def finish(search: Search, optima: Maxima) -> MLE:
     natural = torch.where(on_edge[0], priors.search_box[0], search.space.to_natural(x))
     natural = torch.where(on_edge[1], priors.search_box[1], natural)
     others = optima.select(slice(1, None))
-    others = others.select(others.converged)
+    others = others.select(others.converged & (others.value < best.value - _SAME_HEIGHT))
     return MLE(
         problem=problem,
         theta=problem.from_natural(natural),
@@ -91,5 +111,21 @@ def finish(search: Search, optima: Maxima) -> MLE:
         diverging=(on_edge & priors.invented & priors.constraints.isinf()).any(0) & ~inert,
         converged=bool(best.converged[0]),
         other_optima=tuple(map(Optimum, problem.from_natural(search.space.to_natural(others.x)), others.value)),
+        inert=inert,
         edge_drops=drops,
     )
+
+
+def _with_rivals_settled(search: Search, optima: Maxima) -> Maxima:
+    """A rough optimum may be a pause on a plateau, from which the climb goes on to another peak or a higher one."""
+    optima = _one_for_each_height(optima)
+    count = min(_RIVALS, int((optima.value > optima.value[0] - _WITHIN_REACH).sum()))
+    if count == 1:
+        return optima
+    settled = maximise(search.objective, optima.x[:count], search.region, 1e-6, max_steps=30)
+    return _one_for_each_height(climb(search.objective, settled.x, search.region, optima.select(slice(count, None))))
+
+
+def _one_for_each_height(optima: Maxima) -> Maxima:
+    """The points of a flat ridge, and relabellings of one solution, all describe the same distribution of the data."""
+    return optima.select(-optima.value.diff(prepend=optima.value[:1] + 1) > _SAME_HEIGHT)
