@@ -1,7 +1,5 @@
 """Markov chains as weighted points: their evidence, their errors and their convergence checks."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
@@ -22,10 +20,11 @@ class Offers:
         self._target, self.proposal, self._generator = target, proposal, generator
         self.log_weights = target.landmarks.log_masses[:0]
 
-    def draw(self, count: int) -> Iterator[tuple[Tensor, float]]:
-        """Points (p,), each with the log weight below which a chain's present point gives way to it."""
-        points, log_weights = self._weighted(count)
-        return zip(points, (log_weights - self._uniform(count).log()).tolist(), strict=True)
+    def challenge(self, present: Tensor, log_density: Tensor) -> tuple[Tensor, Tensor]:
+        """A new point for each of the chains' present ones (B, p), and whether Metropolis's rule takes it (B,)."""
+        points, log_weights = self._weighted(len(present))
+        log_ratio = log_weights - (log_density - self.proposal.log_density(present))
+        return points, self._uniform(len(present)).log() < log_ratio
 
     def starts(self, count: int) -> Tensor:
         """(count, p), spread more widely than the target, where the density is not zero."""

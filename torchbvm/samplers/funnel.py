@@ -1,4 +1,4 @@
-"""Straighten a funnel: a location whose spread depends on the other coordinates, as a mean's does on the outputscale."""
+"""Straighten a funnel: a location whose spread depends on other coordinates, as a mean's does on the outputscale."""
 
 from dataclasses import dataclass
 
