@@ -14,9 +14,13 @@ from torch import Tensor
 
 Result = TypeVar("Result", bound=Tensor | tuple[Tensor, ...])
 
-_CPU_CHUNK_ENTRIES = 500_000
+_CPU_CHUNK_ENTRIES = 400_000
 _LIVE_COPIES = 32  # how many temporaries of an item's size a computation may hold at once
 _WORTH_A_THREAD = 40_000  # entries; on less, handing over the interpreter lock costs more than it gains
+
+# Once it has freed a block this large, glibc keeps smaller ones for reuse. Otherwise every chunk's temporaries go back
+# to the system, and faulting them in again can take longer than the arithmetic.
+torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
 def free_memory(device: torch.device) -> int:

@@ -26,7 +26,7 @@ class Gaussian:
     def __init__(self, moments: Moments, columns: Tensor, replicates: int) -> None:
         self.replicates = replicates
         self._spread_columns = columns.shape[-1] - replicates
-        self.factor, self._failure = torch.linalg.cholesky_ex(moments.covariance)
+        self.factor, self._failure = torch.linalg.cholesky_ex(moments.covariance.mT)  # LAPACK is column-major
         self._whitened = self._whiten(columns - self.per_column(moments.mean))
 
     def per_column(self, mean: Tensor) -> Tensor:
