@@ -39,7 +39,7 @@ def rounded(value: float, error: float, least: int = 2) -> str:
     text = f"{value:#.{digits}g}"
     if "e+" in text and abs(value) < 1e6:
         return f"{float(text):.0f}"
-    return text.removesuffix(".")
+    return text.removesuffix(".").replace(".e", "e")
 
 
 def with_error(value: float, error: float) -> tuple[str, str]:

@@ -3,8 +3,6 @@
 import math
 from typing import Any
 
-import torch
-
 from torchbvm.diagnostics import gaps
 from torchbvm.diagnostics.ball import tail_and_hellinger
 from torchbvm.diagnostics.examination import Examination
@@ -13,13 +11,13 @@ from torchbvm.diagnostics.report import STATISTICS, Report, Row
 from torchbvm.diagnostics.surface import Surface
 from torchbvm.diagnostics.tilting import mgf_gap
 from torchbvm.diagnostics.wald import Wald
-from torchbvm.errors import ArgumentError
+from torchbvm.errors import ArgumentError, require_count
 from torchbvm.inference.information import Information, at_maximum, information
 from torchbvm.inference.mle import MLE, at_least_as_good, mle
 from torchbvm.inference.posterior import Posterior, posterior
 from torchbvm.model.caveats import caveats
 from torchbvm.model.problem import as_problem
-from torchbvm.numerics.isolation import autograd_available, new_generator
+from torchbvm.numerics.isolation import autograd_available
 from torchbvm.numerics.weighted import Estimate
 from torchbvm.samplers.contract import Method
 
@@ -40,7 +38,7 @@ def diagnose(
         truth: where the data come from, if that is known. The theorem's statistics then use D0² at θ*.
         deviation: the theorem's x, which sets the radius √(p + x) of `mgf_gap`.
     """
-    generator = new_generator(seed)
+    require_count("seed", seed, 0)
     result = problem if isinstance(problem, Posterior) else None
     if result and method is not None:
         raise ArgumentError("This posterior is already computed. Leave out method=, or pass the model instead.")
@@ -59,7 +57,7 @@ def diagnose(
 
     wald = Wald.of(at_estimate, result)
     findings = Examination(estimate, at_estimate, result, wald, under_truth).findings()
-    statistics = _statistics(result, estimate, curvature, deviation, generator) if result.converged else {}
+    statistics = _statistics(result, estimate, curvature, deviation, seed) if result.converged else {}
     return Report(
         verdict_of(findings),
         _rows(estimate, at_estimate, wald, result),
@@ -75,15 +73,20 @@ def diagnose(
 
 
 def _statistics(
-    result: Posterior, estimate: MLE, curvature: Information, deviation: float, generator: torch.Generator
+    result: Posterior, estimate: MLE, curvature: Information, deviation: float, seed: int
 ) -> dict[str, Estimate]:
     points, surface, expected = result.points, Surface.of(result.problem), curvature.expected
+
+    def against_estimate(gap: Estimate | None) -> Estimate | None:
+        """On a fine grid the estimate's own error is the larger one."""
+        return gap and Estimate(gap.value, gap.error + 2 * estimate.error * (1 + gap.value))
+
     values = [
-        gaps.mean_gap(points, estimate.theta, expected),
-        gaps.covariance_gap(points, expected),
+        against_estimate(gaps.mean_gap(points, estimate.theta, expected)),
+        against_estimate(gaps.covariance_gap(points, expected)),
         mgf_gap(points, surface, deviation),
-        *tail_and_hellinger(points, surface, generator),
-        None if curvature.flat_directions else gaps.total_variation(points, estimate.theta, expected),
+        *tail_and_hellinger(points, surface, seed),
+        None if curvature.flat_directions else against_estimate(gaps.total_variation(points, estimate.theta, expected)),
     ]
     pairs = zip(STATISTICS, values, strict=True)
     return {name: value for name, value in pairs if value is not None and (value.value + value.error).isfinite()}

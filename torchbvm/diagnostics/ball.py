@@ -6,8 +6,9 @@ import scipy.special
 import torch
 from torch import Tensor
 
+from torchbvm.diagnostics.resolution import as_probability
 from torchbvm.diagnostics.surface import Surface
-from torchbvm.numerics.isolation import SobolStreams
+from torchbvm.numerics.isolation import SobolStreams, new_generator
 from torchbvm.numerics.weighted import Estimate, WeightedPoints
 
 RADIUS = 2.0
@@ -20,11 +21,9 @@ def normal_tail(dimension: int) -> float:
     return float(scipy.special.chdtrc(dimension, RADIUS**2))
 
 
-def tail_and_hellinger(
-    points: WeightedPoints, surface: Surface, generator: torch.Generator
-) -> tuple[Estimate, Estimate]:
+def tail_and_hellinger(points: WeightedPoints, surface: Surface, seed: int = 0) -> tuple[Estimate, Estimate]:
     """P(‖z‖ > 2), and half the integral of (√posterior - √normal)² over ‖z‖ ≤ 2, for standardised z."""
-    sampled = _from_points(points, surface, generator)
+    sampled = _from_points(points, surface, new_generator(seed))
     if points.random:
         return sampled
     # A grid's nodes ignore the ball's edge. A rule that fits it is far better, unless the posterior is spiky.
@@ -58,7 +57,7 @@ def _from_points(points: WeightedPoints, surface: Surface, generator: torch.Gene
     # Noise in the moments moves both halves alike, and shows as distance even from an exactly normal posterior.
     noise = points.error_from(points.standardised(points=points.means[1:]).norm(dim=-1)).square()
     error = first_error.hypot(0.5 * second.std() / math.sqrt(_STREAMS)) + mass * noise * (dimension + 3) / 16
-    return Estimate(tail, tail_error), Estimate(0.5 * (first + second.mean()), error)
+    return as_probability(Estimate(tail, tail_error), points), Estimate(0.5 * (first + second.mean()), error)
 
 
 def _polar_rule(points: WeightedPoints, surface: Surface, order: int) -> Tensor:
@@ -74,7 +73,7 @@ def _polar_rule(points: WeightedPoints, surface: Surface, order: int) -> Tensor:
     log_posterior = surface.at_standardised(radii[..., None] * directions[:, None], points)
     mass = (volumes * log_posterior.exp()).sum()
     overlap = (volumes * (0.5 * (log_posterior + _log_normal(radii.square(), dimension))).exp()).sum()
-    return torch.stack([1 - mass, 0.5 * (mass + 1 - normal_tail(dimension)) - overlap])
+    return torch.stack([1 - mass, 0.5 * (mass + 1 - normal_tail(dimension)) - overlap]).clamp(0, 1)
 
 
 def _sphere(dimension: int, order: int) -> tuple[Tensor, Tensor]:

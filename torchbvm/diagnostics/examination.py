@@ -24,6 +24,7 @@ _UNRESOLVED_MASS = 0.03  # an error in the mass beyond which the thresholds cann
 _NOT_REJECTED = HALF_WIDTH**2 / 2  # by a likelihood-ratio test at 5%
 _RIVAL = 3.0  # a likelihood ratio of 20
 
+_TRY_LOGARITHMS = 'Try Problem(model, coordinates="log").'
 _GIVE_PRIOR = "give a prior that you believe, with Problem(model, prior=...)"
 
 
@@ -40,7 +41,7 @@ class Examination:
 
     def findings(self) -> list[Finding]:
         found = [*self._computation(), *self._boundary(), *self._flat(), *self._unbounded(), *self._modes()]
-        found += self._misspecified()
+        found += [*self._impossible(), *self._misspecified()]
         if self._posterior.converged:
             found += [*self._misses(), *self._too_wide(), *self._box_edge(), *self._prior()]
             if verdict_of(found) != "unreliable":  # which no number of draws would change
@@ -141,6 +142,16 @@ class Examination:
             message = "The posterior of {} has separate peaks."
             yield from self._each("several_modes", "marginal", has_separate_peaks(self._points), message, remedy)
 
+    def _impossible(self) -> Iterator[Finding]:
+        if self._problem.coordinates.name != "log":
+            yield from self._each(
+                "impossible_values",
+                "marginal",
+                self._problem.live.parameters.positive & (self._wald.ends[0] < 0) & self._wald.ends[0].isfinite(),
+                "The Wald interval reaches below zero for {}, which cannot be negative.",
+                _TRY_LOGARITHMS,
+            )
+
     def _misspecified(self) -> Iterator[Finding]:
         """Under a wrong model the posterior and the Wald interval can agree, and both miss θ* too often."""
         if (truth := self._under_truth) is None:
@@ -171,9 +182,11 @@ class Examination:
         if not short.any():
             return
         unreliable = bool(low[short].min() < MARGINAL_MASS)
+        if (plainly := short & (mass < TRUSTWORTHY_MASS)).any():
+            short = plainly
         limit = MARGINAL_MASS if unreliable else TRUSTWORTHY_MASS
         doubt = f" The numerical error allows less than {limit:.0%}." if mass[short].min() > limit - 0.005 else ""
-        advice = "" if self._problem.coordinates.name == "log" else ' Try Problem(model, coordinates="log").'
+        advice = "" if self._problem.coordinates.name == "log" else f" {_TRY_LOGARITHMS}"
         yield from self._each(
             "wald_misses",
             "unreliable" if unreliable else "marginal",

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from torchbvm.diagnostics.resolution import as_probability
 from torchbvm.numerics.weighted import Estimate, WeightedPoints
 
 
@@ -39,4 +40,4 @@ def total_variation(points: WeightedPoints, estimate: Tensor, information: Tenso
     log_normal = log_height - 0.5 * ((points.points - estimate) @ factor).square().sum(-1)
     # As E (1 - normal / posterior)₊, whose terms are bounded and which needs no points where the posterior has none.
     excess = -(log_normal - points.log_density + points.log_totals[:, None]).clamp_max(0).expm1()
-    return points.estimate((points.weights * excess).sum(-1))
+    return as_probability(points.estimate((points.weights * excess).sum(-1)), points)

@@ -11,6 +11,7 @@ from torchbvm.text import listed, numbered, paragraph, rounded, table, with_erro
 if TYPE_CHECKING:
     from torchbvm.diagnostics.report import Report, Row
 
+_MOST_BOXES = 8
 _MEANINGS = {
     "trustworthy": f"The standard errors hold: every Wald 95% interval has at least {TRUSTWORTHY_MASS:.0%} of the "
     "posterior.",
@@ -92,14 +93,21 @@ def _statistics(report: "Report") -> str:
     return table(rows)
 
 
+def _priors(report: "Report") -> list[str]:
+    """Default boxes all differ, so in a large model they would take a line each."""
+    default = report.problem.priors.default.tolist()
+    brief = "flat on default boxes, which report.rows lists" if sum(default) > _MOST_BOXES else None
+    return [brief if brief and is_default else row.prior for row, is_default in zip(report.rows, default, strict=True)]
+
+
 def _context(report: "Report") -> Iterator[tuple[str, str]]:
     problem, result = report.problem, report.posterior
     yield "Estimates", "maximum likelihood, without priors; standard errors from the observed information"
     yield "Coordinates", f"{_COORDINATES[problem.coordinates.name]}, for Wald intervals, flat priors and distances"
     yield "D0²", f"the expected information at {'θ*, under the given truth' if report.given_truth else 'the estimate'}"
     label = "Priors"
-    for prior, rows in itertools.groupby(report.rows, lambda row: row.prior):
-        yield label, f"{listed([row.name for row in rows], 3)}: {prior}"
+    for prior, rows in itertools.groupby(zip(problem.names, _priors(report), strict=True), lambda pair: pair[1]):
+        yield label, f"{listed([name for name, _ in rows], 3)}: {prior}"
         label = ""
     if result.converged:
         edges = _edge_affected(report)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from torchbvm.diagnostics.resolution import as_probability
 from torchbvm.inference.information import Information
 from torchbvm.inference.posterior import Posterior
 
@@ -25,7 +26,8 @@ class Wald:
     def of(information: Information, posterior: Posterior) -> "Wald":
         reach = HALF_WIDTH * information.standard_error
         ends = torch.stack([information.theta - reach, information.theta + reach])
-        mass, error = (part.where(reach.isfinite(), math.nan) for part in posterior.points.probability_between(*ends))
+        inside = as_probability(posterior.points.probability_between(*ends), posterior.points)
+        mass, error = (part.where(reach.isfinite(), math.nan) for part in inside)
         return Wald(ends, posterior.quantile([0.025, 0.975]), mass, error)
 
     @property

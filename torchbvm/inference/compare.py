@@ -3,13 +3,13 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchbvm.errors import ArgumentError
+from torchbvm.errors import ArgumentError, Error, require_count
 from torchbvm.inference.modes import laplace_log_evidence
 from torchbvm.inference.posterior import Posterior, posterior
 from torchbvm.model.problem import Problem, as_problem
@@ -20,7 +20,7 @@ from torchbvm.text import numbered, table
 _WIDER = math.log(3)  # how much wider than ours another reasonable default box might be
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Comparison:
     """Models from the highest evidence to the lowest. Each tensor has an element for each."""
 
@@ -31,14 +31,21 @@ class Comparison:
     probability: Tensor  # of each model, if all were equally likely beforehand
     decided_by_default_prior: bool
     notes: tuple[str, ...]
-    posteriors: dict[str, Posterior] = field(repr=False)
+    posteriors: dict[str, Posterior]
 
-    def __str__(self) -> str:
+    @property
+    def converged(self) -> Tensor:
+        """Booleans: whether each posterior passed its checks."""
+        return self.error.new_tensor([result.converged for result in self.posteriors.values()], dtype=torch.bool)
+
+    def __repr__(self) -> str:
         rows = [["model", "log evidence", "behind", "probability", "Laplace", "Laplace's error", "method"]]
         columns = torch.stack([self.log_evidence, self.error, self.probability, self.laplace], 1).tolist()
         for name, (value, error, probability, laplace) in zip(self.names, columns, strict=True):
+            result = self.posteriors[name]
             numbers = [f"{value:.2f} ± {error:.2f}", f"{columns[0][0] - value:.2f}", f"{probability:.2g}"]
-            rows.append([name, *numbers, f"{laplace:.2f}", f"{laplace - value:+.2f}", self.posteriors[name].method])
+            numbers += ["-", "-"] if math.isnan(laplace) else [f"{laplace:.2f}", f"{laplace - value:+.2f}"]
+            rows.append([name, *numbers, result.method if result.converged else f"{result.method} (failed)"])
         return "\n\n".join([table(rows), numbered(self.notes)]).rstrip()
 
 
@@ -49,10 +56,13 @@ def compare(
     """Ranks models, or `Problem`s, of the same targets by their evidence: the likelihood averaged over the prior."""
     if not isinstance(models, Mapping) or len(models) < 2:
         raise ArgumentError('compare takes a dictionary of two or more models, such as {"rbf": one, "matern": other}.')
-    problems = {str(name): as_problem(model) for name, model in models.items()}
+    require_count("seed", seed, 0)
+    problems = {str(name): _named_problem(name, model) for name, model in models.items()}
+    if len(problems) < len(models):
+        raise ArgumentError(f"The models need distinct names, but {list(models)} read alike. Use strings.")
     _require_same_targets(problems)
     found = {name: posterior(problem, method, seed + i, progress) for i, (name, problem) in enumerate(problems.items())}
-    found = dict(sorted(found.items(), key=lambda item: -float(item[1].log_evidence)))
+    found = dict(sorted(found.items(), key=lambda item: -float(item[1].log_evidence.nan_to_num(-math.inf))))
     device = next(iter(problems.values())).device
     log_evidence, error, laplace = (
         torch.stack([part(result).to(device) for result in found.values()])
@@ -76,6 +86,13 @@ def compare(
     return Comparison(
         tuple(found), log_evidence, error, laplace, log_evidence.softmax(0), bool(swayed), tuple(notes), found
     )
+
+
+def _named_problem(name: object, model: Any) -> Problem:
+    try:
+        return as_problem(model)
+    except Error as error:
+        raise type(error)(f"Model {name!r}: {error}") from error
 
 
 def _require_same_targets(problems: dict[str, Problem]) -> None:
@@ -127,5 +144,5 @@ def _doubts(ranked: dict[str, Posterior]) -> Iterator[str]:
                 "Replace its penalties and truncated priors through Problem(model, prior=...)."
             )
     for (first, ahead), (second, behind) in itertools.pairwise(ranked.items()):
-        if ahead.log_evidence - behind.log_evidence < 3 * ahead.log_evidence_error.hypot(behind.log_evidence_error):
+        if ahead.log_evidence - behind.log_evidence <= 3 * ahead.log_evidence_error.hypot(behind.log_evidence_error):
             yield f"{first} and {second} are closer than the numerical error can tell apart."

@@ -1,5 +1,6 @@
 """The maximum likelihood estimate."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -39,6 +40,7 @@ class MLE:
     at_boundary: Tensor  # (p,) booleans: on an edge of Θ, or of the box that was searched
     diverging: Tensor  # (p,) booleans: on an edge with only infinity beyond it
     converged: bool
+    error: float  # how far `theta` may be from the exact maximum, in standard errors, if it converged
     other_optima: tuple[Optimum, ...]  # the best first, and one for each height
     inert: Tensor = field(repr=False)  # (p,) booleans: as good at both of its edges as at the estimate
     edge_drops: Tensor = field(repr=False)  # (2, p): the fall in log likelihood if one parameter goes to an edge
@@ -110,6 +112,7 @@ def finish(search: Search, optima: Maxima) -> MLE:
         at_boundary=on_edge.any(0) & ~inert,
         diverging=(on_edge & priors.invented & priors.constraints.isinf()).any(0) & ~inert,
         converged=bool(best.converged[0]),
+        error=math.sqrt(2 * tolerance),
         other_optima=tuple(map(Optimum, problem.from_natural(search.space.to_natural(others.x)), others.value)),
         inert=inert,
         edge_drops=drops,
