@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from torchbvm.errors import ArgumentError, Error, require_count
-from torchbvm.inference.modes import laplace_log_evidence
+from torchbvm.inference.density import PosteriorDensity
+from torchbvm.inference.modes import landmarks
 from torchbvm.inference.posterior import Posterior, posterior
 from torchbvm.model.problem import Problem, as_problem
 from torchbvm.numerics.isolation import autograd_available
+from torchbvm.numerics.maximiser import Region, maximise
 from torchbvm.samplers.contract import Method
 from torchbvm.text import numbered, table
 
@@ -69,7 +71,7 @@ def compare(
         for part in (
             lambda r: r.log_evidence,
             lambda r: r.log_evidence_error,
-            lambda r: laplace_log_evidence(r.problem),
+            lambda r: _laplace(r.problem),
         )
     )
     swayed = [
@@ -93,6 +95,17 @@ def _named_problem(name: object, model: Any) -> Problem:
         return as_problem(model)
     except Error as error:
         raise type(error)(f"Model {name!r}: {error}") from error
+
+
+def _laplace(problem: Problem) -> Tensor:
+    """The log evidence from the exact curvature at the heaviest mode; NaN if that is not a peak."""
+    density, rough = PosteriorDensity(problem), landmarks(problem).modes[0]
+    # The curvature changes to first order in the position, so the samplers' rough mode will not do.
+    nearby = Region(rough - 10 * density.step, rough + 10 * density.step, density.step)
+    mode = maximise(density.slope, rough[None], nearby, 1e-12, max_steps=30)
+    factor, failure = torch.linalg.cholesky_ex(density.negative_hessian(mode.x[0]))
+    log_volume = 0.5 * len(rough) * math.log(2 * math.pi) - factor.diagonal().log().sum()
+    return (mode.value[0] + log_volume).masked_fill(failure.bool(), math.nan)
 
 
 def _require_same_targets(problems: dict[str, Problem]) -> None:
