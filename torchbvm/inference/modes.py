@@ -8,10 +8,12 @@ from torch import Tensor
 from torchbvm.errors import ModelError
 from torchbvm.inference.density import PosteriorDensity
 from torchbvm.inference.memory import remembered
+from torchbvm.inference.ridges import ridges
 from torchbvm.inference.search import climb, likelihood_optima
 from torchbvm.model.problem import Problem
 from torchbvm.numerics.maximiser import Region
-from torchbvm.samplers.proposal import Landmarks
+from torchbvm.samplers.knobs import K
+from torchbvm.samplers.landmarks import Landmarks, Patches
 
 _NEGLIGIBLE = 20.0  # a mode this far below the heaviest in log mass is left to the guard over the whole prior
 
@@ -30,17 +32,17 @@ def landmarks(problem: Problem) -> Landmarks:
             "The posterior density is zero at every maximum of the likelihood and at the prior's centre. "
             "Check that the priors allow values near the data's scale."
         )
-    # No wider than the prior allows, where the curvature is next to nothing.
-    floor = 0.1 / scale.square() + 1e-10 * modes.curvature.diagonal(0, -2, -1)
-    factors = torch.linalg.cholesky(torch.cholesky_inverse(torch.linalg.cholesky(modes.curvature + floor.diag_embed())))
-    log_masses = modes.value + factors.diagonal(0, -2, -1).log().sum(-1)
-    kept = log_masses.argsort(descending=True)[: int((log_masses > log_masses.max() - _NEGLIGIBLE).sum())]
-    return Landmarks(modes.x[kept], factors[kept], log_masses[kept], centre, scale, ~problem.live.parameters.positive)
+    peaks = Patches.laplace(modes.x, modes.value, modes.curvature, scale)
+    behind = peaks.log_masses.max() - peaks.log_masses
+    peaks = peaks.select(behind.argsort()[: int((behind < _NEGLIGIBLE).sum())])
+    followed = torch.ones_like(density.space.bounded).index_fill(0, problem.scales.coefficients[0], False)
+    heavy = peaks.select(slice(min(int((behind < K["pk"]).sum()), max(1, 20 // len(centre)))))
+    return Landmarks(peaks, ridges(density, heavy, centre, scale, followed), centre, scale)
 
 
 def laplace_log_evidence(problem: Problem) -> Tensor:
     """From the exact curvature at the heaviest mode; NaN if that is not a peak."""
-    density, mode = PosteriorDensity(problem), landmarks(problem).modes[0]
+    density, mode = PosteriorDensity(problem), landmarks(problem).peaks.centres[0]
     factor, failure = torch.linalg.cholesky_ex(density.negative_hessian(mode))
     log_volume = 0.5 * len(mode) * math.log(2 * math.pi) - factor.diagonal().log().sum()
     return (density.log_density(mode[None])[0] + log_volume).masked_fill(failure.bool(), math.nan)

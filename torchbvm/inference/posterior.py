@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from torchbvm.errors import ArgumentError, require_count
-from torchbvm.inference.density import PosteriorDensity
-from torchbvm.inference.modes import landmarks
+from torchbvm.inference.target import PosteriorTarget
 from torchbvm.model.problem import Problem, as_problem
 from torchbvm.numerics.isolation import autograd_available, new_generator
 from torchbvm.numerics.weighted import WeightedPoints, resample
-from torchbvm.samplers.contract import Method, Run, Target
+from torchbvm.samplers.contract import Method, Run
 from torchbvm.samplers.grid import MAX_DIMENSION, Grid
 from torchbvm.samplers.hamiltonian import NUTS
 from torchbvm.samplers.importance import Importance
@@ -96,11 +95,10 @@ def posterior(problem: Any, method: Method | None = None, seed: int = 0, progres
     attempts: list[Attempt] = []
     sketch = None
     for method in methods:
-        density = PosteriorDensity(problem)
-        target = Target(density.log_density, density.value_and_gradient, density.to_theta, landmarks(problem))
+        target = PosteriorTarget(problem)
         run = method.run(target, generator, sketch, progress)
-        singular = _singular_part(density, run)
-        attempts.append(Attempt(type(method).__name__, density.evaluations, singular or run.failure))
+        singular = _singular_part(target, run)
+        attempts.append(Attempt(type(method).__name__, target.evaluations, singular or run.failure))
         sketch = run.sketch
         if singular or run.failure is None:  # no other method could factorise those matrices either
             break
@@ -130,12 +128,12 @@ def _cheapest_first(dimension: int) -> list[Method]:
     return [Importance(), last_resort]
 
 
-def _singular_part(density: PosteriorDensity, run: Run) -> str | None:
+def _singular_part(target: PosteriorTarget, run: Run) -> str | None:
     """A failed factorisation counts as zero density, which is harmless only away from the posterior's bulk."""
-    if not len(density.failures):
+    if not len(target.failures):
         return None
-    z = run.points.standardised(points=density.to_theta(density.failures)[0])
+    z = run.points.standardised(points=target.failures)
     nearby = int((~(z.square().sum(-1) > scipy.special.chdtri(z.shape[-1], 0.001))).sum())
-    if nearby <= _SINGULAR_SHARE * density.evaluations:
+    if nearby <= _SINGULAR_SHARE * target.evaluations:
         return None
     return "the covariance matrix is numerically singular in part of the posterior"

@@ -45,6 +45,7 @@ class Scales:
         self._known = torch.zeros_like(positive)
         self._periodic: list[tuple[int, Tensor, int]] = []  # parameter, inputs, power of the period
         self._suggestions: dict[int, Tensor] = {}
+        self.coefficients: tuple[Tensor, Tensor]  # of a linear mean, once probed: their places (k,) and effects (N, k)
         for group in self._parameters.free_groups:
             self._from_inputs(group)
         self._respect_constraints()
@@ -139,9 +140,9 @@ class Scales:
         curved = (twice.mean - once.mean - effect).norm(dim=1) > 1e-6 * effect.norm(dim=1)
         linear = (effect.norm(dim=1) > 0) & ~curved & (once.row_sum == base.row_sum).all(1)
         residual = targets - base.mean[:, None]
+        self.coefficients = indices, design = indices[linear], (effect[linear] / size[indices[linear], None]).T
         if not linear.any():
             return residual
-        indices, design = indices[linear], (effect[linear] / size[indices[linear], None]).T
         norms = design.norm(dim=0)
         solver = torch.linalg.pinv(design / norms, rtol=1e-13) / norms[:, None]
         shift = solver @ residual.mean(1)

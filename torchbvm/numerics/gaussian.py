@@ -16,6 +16,14 @@ class Moments(NamedTuple):
     covariance: Tensor  # (B, b, n, n)
 
 
+class Expansion(NamedTuple):
+    """The log density when the mean moves by t along k directions: value + t' gradient - t' curvature t / 2."""
+
+    value: Tensor  # (B,)
+    gradient: Tensor  # (B, k)
+    curvature: Tensor  # (B, k, k)
+
+
 class Gaussian:
     """N(mean, covariance) factorised once and confronted with data.
 
@@ -60,6 +68,24 @@ class Gaussian:
         precision, weights = self.precision.flatten(0, 1), self.weights.flatten(0, 1)
         in_covariance = torch.baddbmm(precision, weights, weights.mT, beta=-0.5 * self.replicates, alpha=0.5)
         return Moments(self.weights[..., : self.replicates].sum(-1), in_covariance.view(self.factor.shape))
+
+    def expansion(self, directions: Tensor) -> Expansion:
+        """Along ``directions`` (b, n, k)."""
+        whitened = self._whiten(directions).flatten(1, 2)
+        residual = self._whitened[..., : self.replicates].sum(-1, keepdim=True).flatten(1, 2)
+        return Expansion(self.log_density, (whitened * residual).sum(1), self.replicates * whitened.mT @ whitened)
+
+    def expansion_sensitivities(self, directions: Tensor, cotangents: Expansion) -> Moments:
+        """The derivatives of the `expansion`, weighted by the ``cotangents``. Only their symmetric part is meant."""
+        solved = torch.linalg.solve_triangular(self.factor.mT, self._whiten(directions), upper=True)
+        scale, linear = cotangents.value[:, None, None, None], cotangents.gradient[:, None, None]
+        total = self.weights[..., : self.replicates].sum(-1, keepdim=True)
+        left = torch.cat([self.weights, solved], -1)
+        right = [0.5 * scale * self.weights, -total * linear - self.replicates * solved @ cotangents.curvature[:, None]]
+        in_covariance = self.precision.mul_(-0.5 * self.replicates * scale)
+        del self.precision  # overwritten
+        in_covariance.flatten(0, 1).baddbmm_(left.flatten(0, 1), torch.cat(right, -1).flatten(0, 1).mT)
+        return Moments((scale * total)[..., 0] - self.replicates * (solved * linear).sum(-1), in_covariance)
 
     def inner_products(self, vectors: Tensor) -> Tensor:
         """v_i' C⁻¹ v_j summed over blocks and columns: (B, p, b, n, k) to (B, p, p)."""

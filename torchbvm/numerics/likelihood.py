@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchbvm.numerics.batching import Result, in_chunks
-from torchbvm.numerics.gaussian import Gaussian, Moments, trace_products
+from torchbvm.numerics.gaussian import Expansion, Gaussian, Moments, trace_products
 from torchbvm.numerics.isolation import autograd_available
 from torchbvm.numerics.maximiser import Slope
 
@@ -54,6 +54,19 @@ class Likelihood:
             return gaussian.log_density, gradient
 
         return self._chunked(chunk, x, data)
+
+    def expansion(self, x: Tensor, directions: Tensor) -> Expansion:
+        """The value as the mean moves along ``directions`` (b, n, k), with no graph attached."""
+
+        @torch.no_grad()
+        def chunk(x: Tensor, data: Tensor) -> Expansion:
+            return self._gaussian(self.moments(x), data).expansion(directions)
+
+        return self._chunked(chunk, x, None)
+
+    def differentiable_expansion(self, x: Tensor, directions: Tensor) -> Expansion:
+        """The same in one piece, open to autograd once."""
+        return Expansion(*_Expand.apply(*self.moments(x), self.columns, self.replicates, directions))
 
     def slope(self, x: Tensor, steps: Tensor, data: Tensor | None = None) -> Slope:
         """The value, the exact gradient and the average information, a cheap stand-in for the curvature.
@@ -137,6 +150,22 @@ class Likelihood:
     ) -> Result:
         data = torch.zeros(len(x), dtype=torch.long, device=x.device) if data is None else data
         return in_chunks(function, x, data, entries=copies * self.entries, threads=threads)
+
+
+class _Expand(torch.autograd.Function):
+    """Differentiates by formula, which is several times cheaper than going back through the factorisation."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, mean: Tensor, covariance: Tensor, columns: Tensor, replicates: int, directions: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.gaussian, ctx.directions = Gaussian(Moments(mean, covariance), columns, replicates), directions
+        # Copies, or the outputs would hold themselves alive through the context.
+        return tuple(part.clone() for part in ctx.gaussian.expansion(directions))
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
+        return *ctx.gaussian.expansion_sensitivities(ctx.directions, Expansion(*cotangents)), None, None, None
 
 
 def _pull_back(moments: Moments, sensitivities: Moments, x: Tensor, create_graph: bool = False) -> Tensor:

@@ -18,7 +18,7 @@ class Offers:
 
     def __init__(self, target: Target, proposal: Proposal, generator: torch.Generator) -> None:
         self._target, self.proposal, self._generator = target, proposal, generator
-        self.log_weights = target.landmarks.log_masses[:0]
+        self.log_weights = target.landmarks.prior_centre[:0]
 
     def challenge(self, present: Tensor, log_density: Tensor) -> tuple[Tensor, Tensor]:
         """A new point for each of the chains' present ones (B, p), and whether Metropolis's rule takes it (B,)."""
@@ -30,12 +30,12 @@ class Offers:
         """(count, p), spread more widely than the target, where the density is not zero."""
         points, log_weights = self._weighted(8 * count)
         if not log_weights.isfinite().any():
-            return self._target.landmarks.modes[:1].expand(count, -1)
+            return self._target.landmarks.peaks.centres[:1].expand(count, -1)
         return points[resample((0.3 * log_weights).softmax(0), count)]
 
     def _weighted(self, count: int) -> tuple[Tensor, Tensor]:
         points = self.proposal.transform(self._uniform(count, self.proposal.variates))
-        log_weights = self._target.log_density(points) - self.proposal.log_density(points)
+        log_weights = self._target.evaluate(points).log_density - self.proposal.log_density(points)
         self.log_weights = torch.cat([self.log_weights, log_weights])
         return points, log_weights
 
@@ -44,10 +44,10 @@ class Offers:
         return uniform.clamp_min(1e-16).to(self._target.device)
 
 
-def weighted_draws(u: Tensor, log_target: Tensor, offers: Offers, target: Target) -> WeightedPoints:
-    """Draws (chains, draws, p) and their log densities (chains, draws). Errors come from batches of neighbours."""
-    u, log_target = u.flatten(0, 1), log_target.flatten()
-    theta, log_slope = target.to_theta(u)
+def weighted_draws(u: Tensor, offers: Offers, target: Target) -> WeightedPoints:
+    """Draws (chains, draws, p). Errors come from batches of neighbours."""
+    u = u.flatten(0, 1)
+    log_target, theta, log_slope = target.evaluate(u)
     batches = torch.arange(len(u), device=u.device) * _BATCHES // len(u)
     unit = WeightedPoints.jackknifed(theta, log_target - log_slope, torch.zeros_like(log_target), batches)
     offered = offers.log_weights

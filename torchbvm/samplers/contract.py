@@ -1,24 +1,34 @@
 """What every sampler is given, and what it gives back."""
 
 import abc
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchbvm.numerics.weighted import WeightedPoints
-from torchbvm.samplers.proposal import Landmarks, Proposal
+from torchbvm.samplers.landmarks import Landmarks
+from torchbvm.samplers.proposal import Proposal
 
 
-@dataclass(frozen=True)
-class Target:
-    """An unnormalised density of u on all of R^p. Each function takes a batch (B, p)."""
+class Evaluation(NamedTuple):
+    log_density: Tensor  # (B,), of v; -inf where it cannot be evaluated
+    theta: Tensor  # (B, p), the point to report
+    log_slope: Tensor  # (B,), log |d theta / d v|
 
-    log_density: Callable[[Tensor], Tensor]  # (B,), -inf where it cannot be evaluated
-    value_and_gradient: Callable[[Tensor], tuple[Tensor, Tensor]]  # (B,) and (B, p)
-    to_theta: Callable[[Tensor], tuple[Tensor, Tensor]]  # the reported point (B, p), and log |d theta / d u| (B,)
+
+class Target(abc.ABC):
+    """An unnormalised density of v on all of R^p. Methods take a batch (B, p)."""
+
     landmarks: Landmarks
+
+    @abc.abstractmethod
+    def evaluate(self, v: Tensor) -> Evaluation: ...
+
+    @abc.abstractmethod
+    def value_and_gradient(self, v: Tensor) -> tuple[Tensor, Tensor]:
+        """The log density (B,), and its gradient (B, p), which is meaningless where that is -inf."""
 
     @property
     def dimension(self) -> int:
@@ -31,7 +41,7 @@ class Target:
 
 @dataclass(frozen=True)
 class Sketch:
-    """What one sampler has learned about the density of u, for the next to start from."""
+    """What one sampler has learned about the density of v, for the next to start from."""
 
     proposal: Proposal
     mean: Tensor  # (p,)

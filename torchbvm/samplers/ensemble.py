@@ -43,10 +43,9 @@ class Ensemble:
     def divergences(self) -> int:
         return sum(len(chain.kernel.diagnostics()["divergences"]) for chain in self._chains)
 
-    def draws(self) -> tuple[Tensor, Tensor]:
-        """u (chains, draws, p) and its log density (chains, draws), since the warm-up."""
-        u = self._to_u(torch.stack([torch.stack(chain.draws) for chain in self._chains]))
-        return u, u.new_tensor([chain.log_densities for chain in self._chains])
+    def draws(self) -> Tensor:
+        """(chains, draws, p), since the warm-up."""
+        return self._to_u(torch.stack([torch.stack(chain.draws) for chain in self._chains]))
 
     def advance(self, steps: int) -> None:
         for done in range(0, steps, _STEPS_PER_OFFER):
@@ -56,13 +55,13 @@ class Ensemble:
         """Pooling the chains makes this several times shorter than Pyro's own, which treats each alone."""
         if rewhiten:
             self._tune_step_size(steps - steps // 4, target_accept)
-            u = self.draws()[0]
+            u = self.draws()
             spread = torch.cov(self._to_z(u.flatten(0, 1)).T, correction=0).reshape(u.shape[-1], -1).to(u)
             old = torch.ones_like(self._mean).diag()
             self._factor = self._factor @ torch.linalg.cholesky(spread.lerp(old, 1 / (1 + u.shape[1] / u.shape[2])))
             self._restart(u[:, -1])
         self._tune_step_size(max(1, steps // 4) if rewhiten else steps, target_accept)
-        self._restart(self.draws()[0][:, -1])
+        self._restart(self.draws()[:, -1])
 
     def _tune_step_size(self, steps: int, target_accept: float) -> None:
         """Robbins and Monro's iteration on its logarithm. The gain falls each time that the error changes sign."""
@@ -79,7 +78,7 @@ class Ensemble:
         """Hamiltonian steps, then one offer to each chain."""
         in_lockstep([functools.partial(chain.advance, steps, self._step_size) for chain in self._chains], self._forces)
         u = self._to_u(torch.stack([chain.draws[-1] for chain in self._chains]))
-        offered, taken = self._offers.challenge(u, u.new_tensor([chain.log_densities[-1] for chain in self._chains]))
+        offered, taken = self._offers.challenge(u, u.new_tensor([chain.log_density for chain in self._chains]))
         for chain, z, moves in zip(self._chains, self._to_z(offered), taken.tolist(), strict=True):
             if moves:
                 chain.move_to(z)
@@ -109,7 +108,6 @@ class _Chain:
     def __init__(self, kernel: Any, start: Tensor) -> None:
         self.kernel = kernel
         self.draws: list[Tensor] = []
-        self.log_densities: list[float] = []
         self.move_to(start)
         kernel.initial_params = self._state
 
@@ -117,6 +115,11 @@ class _Chain:
     def acceptance(self) -> float:
         """The sum of the steps' acceptance probabilities."""
         return self.kernel._mean_accept_prob * len(self.draws)
+
+    @property
+    def log_density(self) -> float:
+        """At the last draw."""
+        return -float(self.kernel._potential_energy_last)
 
     def move_to(self, z: Tensor) -> None:
         self._state = {"z": z.clone()}
@@ -127,7 +130,6 @@ class _Chain:
         for _ in range(steps):
             self._state = self.kernel.sample(self._state)
             self.draws.append(self._state["z"].detach())
-            self.log_densities.append(-float(self.kernel._potential_energy_last))
 
 
 def _potential(state: dict[str, Tensor]) -> Tensor:

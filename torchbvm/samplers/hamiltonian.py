@@ -70,7 +70,7 @@ class _Hamiltonian(Method):
             ensemble.warm_up(warmup, self.target_accept, rewhiten=not good)
             for _ in range(_LONGEST if self.ess else 1):
                 ensemble.advance(self.draws)
-                points = weighted_draws(*ensemble.draws(), offers, target)
+                points = weighted_draws(ensemble.draws(), offers, target)
                 checks, failure = chain_checks(points, self.chains, ensemble.divergences, self.ess)
                 if failure is None or ensemble.divergences > 0.03 * len(points.points):
                     break

@@ -27,25 +27,25 @@ class Lattice:
     ) -> None:
         self._target, self._cutoff, self._max_nodes, self._report = target, cutoff, max_nodes, report
         landmarks, dimension, device = target.landmarks, target.dimension, target.device
-        self._centre, factor, self._spacing = landmarks.modes[0], landmarks.factors[0], _FIRST_SPACING
+        self._centre, factor, self._spacing = landmarks.peaks.centres[0], landmarks.peaks.factors[0], _FIRST_SPACING
         if sketch is not None:
             self._centre, factor = sketch.mean, torch.linalg.cholesky(sketch.covariance)
         # Turned off the axes, so that no two nodes share a coordinate and the marginals come out smooth.
         self._axes = factor @ torch.linalg.qr(fixed_points(dimension + 3, dimension, device)[3:] - 0.5).Q
         self._shifts = _BITS * torch.arange(dimension, device=device)
-        self._reach = _PRIOR_SCALES * landmarks.prior_scale + (landmarks.modes - landmarks.prior_centre).abs().amax(0)
+        self._reach = _PRIOR_SCALES * landmarks.prior_scale + (landmarks.peaks.centres - landmarks.prior_centre).abs().amax(0)
         self._neighbours = self._cube(1)
         self._tilts = torch.nn.functional.normalize(self._neighbours.double()) * math.sqrt(dimension + 3)
 
         self.keys = torch.empty(0, dtype=torch.long, device=device)
-        self._theta, self._log_density = landmarks.modes[:0], landmarks.modes[:0, 0]
+        self._theta, self._log_density = landmarks.peaks.centres[:0], landmarks.peaks.centres[:0, 0]
         self._log_heights = self._log_density  # of the integrand in the lattice's own coordinates
         farthest = (torch.linalg.inv(self._axes).abs() @ self._reach).max()
         self._add(self._cube(math.ceil(_LINEAR_RANGE * math.asinh(farthest / _LINEAR_RANGE) / self._spacing)))
 
     def grow(self) -> bool:
         """Adds the neighbours of every mode and of every node that matters. Returns whether that was affordable."""
-        whitened = torch.linalg.solve(self._axes, (self._target.landmarks.modes - self._centre).T).T
+        whitened = torch.linalg.solve(self._axes, (self._target.landmarks.peaks.centres - self._centre).T).T
         modes = (_LINEAR_RANGE * (whitened / _LINEAR_RANGE).asinh() / self._spacing).round().long()
         self._add((modes[:, None] + self._neighbours).flatten(0, 1))
         matters = self._relevance()
@@ -88,8 +88,8 @@ class Lattice:
         weights = self._log_heights.softmax(0)
         mean = weights @ self._theta
         # The ridge keeps a coarse lattice, whose mass may sit on one node, from tilting without bound.
-        resolution = self._target.to_theta(self._centre + 0.05 * self._spacing * self._axes.T)[0]
-        resolution = resolution - self._target.to_theta(self._centre[None])[0]
+        resolution = self._target.evaluate(self._centre + 0.05 * self._spacing * self._axes.T).theta
+        resolution = resolution - self._target.evaluate(self._centre[None]).theta
         covariance = torch.cov(self._theta.T, correction=0, aweights=weights) + resolution.T @ resolution
         tilts = torch.linalg.solve_triangular(torch.linalg.cholesky_ex(covariance)[0].T, self._tilts.T, upper=True)
         tilts = tilts.nan_to_num(0.0, 0.0, 0.0)
@@ -111,9 +111,8 @@ class Lattice:
         keys, u, log_volume = keys[inside], u[inside], log_volume[inside]
         if not len(keys):
             return keys
-        log_target = self._target.log_density(u)
+        log_target, theta, log_slope = self._target.evaluate(u)
         self._report(len(keys))
-        theta, log_slope = self._target.to_theta(u)
         usable = log_target.isfinite() & theta.square().isfinite().all(-1) & log_slope.isfinite()
         self.keys, order = torch.cat([self.keys, keys]).sort()
         self._theta = torch.cat([self._theta, theta.where(usable[:, None], 0.0)])[order]

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from torchbvm.numerics.isolation import SobolStreams
 from torchbvm.numerics.weighted import WeightedPoints, kish_size
-from torchbvm.samplers.contract import Sketch, Target
+from torchbvm.samplers.contract import Evaluation, Sketch, Target
+from torchbvm.samplers.knobs import K
 from torchbvm.samplers.proposal import Proposal
 
 STREAMS = 32
@@ -20,26 +21,26 @@ class Pool:
 
     def __init__(self, target: Target, generator: torch.Generator, proposal: Proposal) -> None:
         self._target, self._generator = target, generator
-        self.points = target.landmarks.modes[:0]
-        self._log_target = self._log_earlier = self._log_present = self.points[:, 0]
+        self.points = self._theta = target.landmarks.peaks.centres[:0]
+        self._log_target = self._log_slope = self._log_earlier = self._log_present = self.points[:, 0]
         self.earlier: list[tuple[Proposal, int]] = []
         self._begin(proposal)
 
     def extend(self, count: int, report: Callable[[int], object]) -> None:
         uniform = self._streams.draw(max(1, count // STREAMS)).flatten(0, 1)
         points = self._proposal.transform(uniform.to(self._target.device))
-        values = []
-        for piece in points.split(2048):
-            values.append(self._target.log_density(piece))
+        values = [Evaluation(self._log_target, self._theta, self._log_slope)]
+        for piece in points.split(1024):
+            values.append(self._target.evaluate(piece))
             report(len(piece))
         self.points, self.latest_count = torch.cat([self.points, points]), self.latest_count + len(points)
-        self._log_target = torch.cat([self._log_target, *values])
+        self._log_target, self._theta, self._log_slope = map(torch.cat, zip(*values, strict=True))
         self._log_present = torch.cat([self._log_present, self._proposal.log_density(points)])
 
     def latest(self) -> WeightedPoints:
         """The present proposal's points, in theta."""
         rows = slice(-self.latest_count, None)
-        theta, log_slope = self._target.to_theta(self.points[rows])
+        theta, log_slope = self._theta[rows], self._log_slope[rows]
         log_target = self._log_target[rows]
         streams = torch.arange(self.latest_count, device=theta.device) % STREAMS
         log_weights = log_target - self._log_present[rows]
@@ -48,7 +49,7 @@ class Pool:
     def pooled_mean(self) -> Tensor:
         """(p,), of theta, from every point."""
         weights = (self._log_target - self._log_pooled()).softmax(0)
-        return weights[weights > 0] @ self._target.to_theta(self.points[weights > 0])[0]
+        return weights[weights > 0] @ self._theta[weights > 0]
 
     def efficiency(self) -> float:
         """Of the present proposal."""
@@ -58,7 +59,12 @@ class Pool:
         log_pooled = self._log_pooled()
         # A point's term in the variance that the present proposal has, by the pool's estimate.
         gaps = self.points[(2 * self._log_target - log_pooled - self._log_present).topk(3).indices]
-        refitted = self._proposal.refitted(self.points, self._training_weights(log_pooled, _FLATTENING), gaps)
+        refitted = self._proposal.refitted(self.points, self._training_weights(log_pooled, K["temper"]), gaps)
+        weights = self._training_weights(log_pooled)
+        theta = self._theta.where(self._log_target.isfinite()[:, None], self._theta[weights.argmax()]).clamp(-1e100, 1e100)
+        squares = (theta - weights @ theta).square()
+        leverage = (squares / (weights @ squares)).amax(-1).clamp_min(2)
+        refitted = refitted.rebalanced(self.points, 2 * self._log_target - log_pooled + leverage.log())
         self.earlier.append((self._proposal, self.latest_count))
         self._log_earlier = log_pooled
         self._begin(refitted)
@@ -91,5 +97,5 @@ class Pool:
         usable = int(log_weights.isfinite().sum())
         if not usable:
             return present
-        log_weights = log_weights.clamp_max(log_weights.topk(min(usable, 5 + dimension)).values[-1])
-        return log_weights.softmax(0).lerp(present, 2 * dimension / (2 * dimension + kish_size(log_weights)))
+        log_weights = log_weights.clamp_max(log_weights.topk(min(usable, 5 + dimension + int(K["clip"] * usable**0.5))).values[-1])
+        return log_weights.softmax(0).lerp(present, K["kappa"] * dimension / (K["kappa"] * dimension + kish_size(log_weights)))

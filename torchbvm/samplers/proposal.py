@@ -1,8 +1,7 @@
 """The distribution that importance sampling draws from: a fitted core, and guards against what the fit has missed."""
 
 import math
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 
 import scipy.special
 import torch
@@ -10,56 +9,47 @@ from torch import Tensor
 
 from torchbvm.numerics.batching import in_chunks
 from torchbvm.numerics.weighted import kish_size, resample
-from torchbvm.samplers.funnel import Funnel
+from torchbvm.samplers.knobs import K
+from torchbvm.samplers.landmarks import Landmarks, Patches
 from torchbvm.samplers.mixture import Mixture, log_student
 from torchbvm.samplers.warp import Warp
 
-_CORE, _ONE_COORDINATE, _GUARD = 0.9, 0.05, 0.05
-_GUARD_FREEDOM = 4.0
+_PRIOR_FREEDOM = 4.0
 _MAX_COMPONENTS = 12
 _FITTED_POINTS = 6000
 
 
 @dataclass(frozen=True)
-class Landmarks:
-    """What is known about a density before any sampling."""
-
-    modes: Tensor  # (K, p), the heaviest first
-    factors: Tensor  # (K, p, p), Cholesky factors of the Laplace covariances
-    log_masses: Tensor  # (K,), Laplace's estimates up to a constant
-    prior_centre: Tensor  # (p,)
-    prior_scale: Tensor  # (p,)
-    locations: Tensor  # (p,) booleans: coordinates whose spread may depend on the others
-
-    @cached_property
-    def guard(self) -> Mixture:
-        """Heavy tails around every mode, however light it seems, and over the whole prior."""
-        count = len(self.modes)
-        return Mixture(
-            torch.cat([self.modes, self.prior_centre[None]]),
-            torch.cat([1.5 * self.factors, self.prior_scale.diag()[None]]),
-            self.modes.new_tensor([0.6 / count] * count + [0.4]),
-            _GUARD_FREEDOM,
-        )
-
-
-@dataclass(frozen=True)
 class Proposal:
-    """Three parts: the core, the core with one coordinate redrawn from the prior, and the landmarks' guard.
+    """Three parts: the core, the core with one coordinate redrawn from the prior, and the guard.
 
-    The second finds plateaus, such as that of a lengthscale whose input may be irrelevant.
+    The second finds plateaus, such as that of a lengthscale whose input may be irrelevant. The guard keeps heavy tails
+    around every landmark, however light it seems, and over the whole prior. Only its shares are ever refitted.
     """
 
-    funnel: Funnel
-    warp: Warp  # of the straightened points
+    warp: Warp
     core: Mixture  # of the warped points
+    guard: Mixture
+    shares: Tensor  # (3,)
     landmarks: Landmarks
 
     @staticmethod
     def laplace(landmarks: Landmarks) -> "Proposal":
-        shares = (0.5 * landmarks.log_masses).softmax(0)  # tempered, because the masses are rough
-        core = Mixture(landmarks.modes, landmarks.factors, shares, 8.0 + len(landmarks.prior_centre))
-        return Proposal(Funnel.identity(landmarks.prior_centre), Warp.identity(landmarks.prior_centre), core, landmarks)
+        peaks, centre = landmarks.peaks, landmarks.prior_centre
+        # Tempered, because the masses are rough.
+        core = Mixture(peaks.centres, peaks.factors, (0.5 * peaks.log_masses).softmax(0), K["df0"] + K["df1"] * len(centre))
+        patches = Patches(*map(torch.cat, zip(peaks, landmarks.ridges, strict=True)))
+        least = _least_shares(landmarks)
+        ridges = (landmarks.ridges.log_masses - peaks.log_masses.logsumexp(0)).exp() * (1 + K["z"] * landmarks.ridges.distances)
+        shares = least + torch.cat([least.new_zeros(2 + len(peaks.centres)), ridges, least.new_zeros(1)])
+        shares[0] = max(1.0, float(shares[2:].sum()) * K["fcore"])
+        guard = Mixture(
+            torch.cat([patches.centres, centre[None]]),
+            torch.cat([K["gw"] * patches.factors, landmarks.prior_scale.diag()[None]]),
+            shares[2:],
+            K["gdf"],
+        )
+        return Proposal(Warp.identity(centre), core, guard, shares[:3], landmarks)._with_shares(shares)
 
     @property
     def variates(self) -> int:
@@ -70,56 +60,77 @@ class Proposal:
         """(N, variates) to draws (N, p)."""
         landmarks = self.landmarks
         choice, radial, normal = uniform[:, 0], uniform[:, 1], torch.special.ndtri(uniform[:, 2:-1])
-        redrawn, guarded = (choice >= _CORE) & (choice < 1 - _GUARD), choice >= 1 - _GUARD
         # What is left of a variate after a choice is uniform again, and serves for the next.
-        position = (choice[redrawn] - _CORE) / _ONE_COORDINATE * normal.shape[-1]
-        rows, coordinate = redrawn.nonzero()[:, 0], position.long().clamp_max(normal.shape[-1] - 1)
-        within = (choice / _CORE).masked_scatter(redrawn, position.frac())
+        ends = self.shares.cumsum(0)
+        part = torch.searchsorted(ends[:2], choice.contiguous())
+        within = 1 - (ends[part] - choice) / self.shares[part]
+        rows, guarded = (part == 1).nonzero()[:, 0], part == 2
+        position = within[rows] * normal.shape[-1]
+        coordinate, within[rows] = position.long().clamp_max(normal.shape[-1] - 1), position.frac()
         points = self.warp.inverse(self.core.transform(within, radial, normal)).contiguous()
-        student = torch.from_numpy(scipy.special.stdtrit(_GUARD_FREEDOM, uniform[rows, -1].cpu().numpy())).to(points)
+        student = torch.from_numpy(scipy.special.stdtrit(_PRIOR_FREEDOM, uniform[rows, -1].cpu().numpy())).to(points)
         points[rows, coordinate] = landmarks.prior_centre[coordinate] + landmarks.prior_scale[coordinate] * student
-        points = self.funnel.inverse(points)
-        points[guarded] = landmarks.guard.transform((1 - choice[guarded]) / _GUARD, radial[guarded], normal[guarded])
+        points[guarded] = self.guard.transform(within[guarded], radial[guarded], normal[guarded])
         return points
 
     def log_density(self, points: Tensor) -> Tensor:
         """(N, p) to (N,)."""
-        components = max(len(self.core.shares), len(self.landmarks.guard.shares))
-        return in_chunks(self._log_density, points, entries=2 * components * points.shape[-1])
+        return in_chunks(lambda piece: self._log_terms(piece).logsumexp(-1), points, entries=self._entries)
 
     def log_core(self, points: Tensor) -> Tensor:
         """(N, p) to (N,)."""
-        return self._log_components(points).logsumexp(0)
-
-    def _log_components(self, points: Tensor) -> Tensor:
-        straight, log_jacobian = self.funnel.forward(points)
-        warped, log_slopes = self.warp.forward(straight)
-        return self.core.log_terms(warped) + log_slopes.sum(-1) + log_jacobian
+        warped, log_slopes = self.warp.forward(points)
+        return self.core.log_density(warped) + log_slopes.sum(-1)
 
     def refitted(self, points: Tensor, weights: Tensor, gaps: Tensor) -> "Proposal":
-        """By weighted EM. Each of the ``gaps`` (G, p), which this proposal covers badly, may seed a component."""
+        """The core, by weighted EM. Each of the ``gaps`` (G, p), which it covers badly, may seed a component."""
         size, dimension = float(kish_size(weights.log())), points.shape[-1]
         if len(points) > _FITTED_POINTS:
             kept, counts = resample(weights, _FITTED_POINTS).unique_consecutive(return_counts=True)
             points, weights = points[kept], counts.to(weights) / _FITTED_POINTS
-        funnel = Funnel.fitted(points, weights, size, self.landmarks.locations)
-        straight = funnel.forward(points)[0]
-        warp = Warp.fitted(straight, weights, size)
-        warped, freedom = warp.forward(straight)[0], self.core.freedom
-        core = Mixture.fitted(warped, weights * self._log_components(points).softmax(0), freedom)
-        affordable = min(_MAX_COMPONENTS, int(size / (30 + dimension * (dimension + 3) / 2)))
-        core = core.budded(warp.forward(funnel.forward(gaps)[0])[0][: max(0, affordable - len(core.shares))])
-        for _ in range(6 if len(core.shares) > 1 else 0):
+        warp = Warp.fitted(points, weights, size)
+        warped, freedom = warp.forward(points)[0], self.core.freedom
+        core = Mixture.fitted(warped, weights * self.core.log_terms(self.warp.forward(points)[0]).softmax(0), freedom)
+        affordable = min(_MAX_COMPONENTS, int(size / (K["afford"] + K["per"] * dimension * (dimension + 3) / 2)))
+        core = core.budded(warp.forward(gaps)[0][: max(0, affordable - len(core.shares))])
+        for _ in range(K["em"] if len(core.shares) > 1 else 0):
             core = Mixture.fitted(warped, weights * core.log_terms(warped).softmax(0), freedom)
-        return Proposal(funnel, warp, core, self.landmarks)
+        return replace(self, warp=warp, core=core)
 
-    def _log_density(self, points: Tensor) -> Tensor:
+    def rebalanced(self, points: Tensor, log_terms: Tensor) -> "Proposal":
+        """With shares that lower a variance, estimated as the sum of exp(``log_terms``) (N,) over the density."""
+        terms = in_chunks(self._log_terms, points, entries=self._entries)
+        parts, needs = terms.softmax(-1), (log_terms - terms.logsumexp(-1)).softmax(0)
+        start, least = torch.cat([self.shares[:2], self.shares[2] * self.guard.shares]), _least_shares(self.landmarks)
+        parts, shares = parts / start, start
+        for _ in range(K["sharefit"]):
+            shares = shares * (needs / (parts @ shares).square() @ parts).sqrt()
+            shares = (shares / shares.sum()).maximum(least)
+        return self._with_shares(shares)
+
+    @property
+    def _entries(self) -> int:
+        return 2 * (len(self.core.shares) + len(self.guard.shares)) * len(self.landmarks.prior_centre)
+
+    def _with_shares(self, shares: Tensor) -> "Proposal":
+        """Those of the first two parts, then of each of the guard's components."""
+        guarded = shares[2:].sum(0, keepdim=True)
+        guard = replace(self.guard, shares=shares[2:] / guarded)
+        return replace(self, guard=guard, shares=torch.cat([shares[:2], guarded]) / shares.sum())
+
+    def _log_terms(self, points: Tensor) -> Tensor:
+        """(N, 2 + the guard's components): each density times its share."""
         landmarks = self.landmarks
-        straight, log_jacobian = self.funnel.forward(points)
-        warped, log_slopes = self.warp.forward(straight)
-        standardised = (straight - landmarks.prior_centre) / landmarks.prior_scale
-        log_prior = log_student(standardised.square(), 1, _GUARD_FREEDOM) - landmarks.prior_scale.log()
-        redrawn = (self.core.log_marginals(warped) + log_prior - log_slopes).logsumexp(-1)
-        redrawn = redrawn + math.log(_ONE_COORDINATE / points.shape[-1])
-        fitted = redrawn.logaddexp(self.core.log_density(warped) + math.log(_CORE)) + log_slopes.sum(-1)
-        return (fitted + log_jacobian).logaddexp(landmarks.guard.log_density(points) + math.log(_GUARD))
+        warped, log_slopes = self.warp.forward(points)
+        standardised = (points - landmarks.prior_centre) / landmarks.prior_scale
+        log_prior = log_student(standardised.square(), 1, _PRIOR_FREEDOM) - landmarks.prior_scale.log()
+        redrawn = (self.core.log_marginals(warped) + log_prior - log_slopes).logsumexp(-1) - math.log(points.shape[-1])
+        fitted = torch.stack([self.core.log_density(warped), redrawn], -1) + log_slopes.sum(-1, keepdim=True)
+        log_shares = self.shares.log()
+        return torch.cat([fitted + log_shares[:2], self.guard.log_terms(points).T + log_shares[2]], -1)
+
+
+def _least_shares(landmarks: Landmarks) -> Tensor:
+    peaks, ridges = len(landmarks.peaks.centres), len(landmarks.ridges.centres)
+    g = K["fguard"]
+    return landmarks.prior_centre.new_tensor([K["fcore"], K["fone"], *[0.3 * g / peaks] * peaks, *[0.5 * g / max(1, ridges)] * ridges, 0.2 * g])

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchbvm.numerics.interpolation import segments
+from torchbvm.samplers.knobs import K
 
 _KNOTS, _REACH = 61, 6.0
 
@@ -35,7 +36,7 @@ class Warp:
         original = mean[:, None] + spread[:, None] * knots
         # Each pass smooths in the previous one's units, so that narrow peaks get a narrow bandwidth.
         for _ in range(2):
-            scores = _normal_scores(Warp(original, knots).forward(points)[0], weights, knots[0], 1.3 * size**-0.2)
+            scores = _normal_scores(Warp(original, knots).forward(points)[0], weights, knots[0], K["band"] * size**-0.2)
             original = segments(knots, scores, original)[0]
         return Warp(original, knots)
 
