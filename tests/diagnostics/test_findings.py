@@ -22,6 +22,7 @@ from tests.diagnostics.cases import (
 from tests.inference import published
 from tests.inference.published import LENGTHSCALE, MEAN, NOISE, OUTPUTSCALE, drawn, known_noise, normals
 from tests.zoo import F64, PlainGP, scaled
+from torchbvm.diagnostics.peaks import has_separate_peaks
 from torchbvm.numerics.weighted import WeightedPoints
 
 
@@ -146,6 +147,14 @@ def test_a_peak_beside_a_plateau_is_one_peak_that_the_data_do_not_bound(method):
     assert found(report).keys() == {"unbounded", "wald_misses", "box_edge"}
     assert "from below" in finding(report, "unbounded").message
     assert report.verdict == "unreliable"
+
+
+def test_the_rows_of_a_coarse_grid_are_not_peaks():
+    rows = torch.arange(-6, 7) * 0.5
+    nodes = (rows[:, None] + torch.linspace(-0.01, 0.01, 9)).reshape(-1, 1).double()
+    log_density, even = -0.5 * nodes[:, 0].square(), torch.arange(len(nodes)) // 9 % 2 == 0
+    halves = [(log_density + math.log(2)).masked_fill(left_out, -math.inf) for left_out in (even, ~even)]
+    assert not has_separate_peaks(WeightedPoints(nodes, log_density, torch.stack([log_density, *halves]), random=False))
 
 
 def test_a_flat_direction_is_named():

@@ -23,6 +23,9 @@ from torchbvm.text import listed, rounded
 _UNRESOLVED_MASS = 0.03  # an error in the mass beyond which the thresholds cannot be told apart
 _NOT_REJECTED = HALF_WIDTH**2 / 2  # by a likelihood-ratio test at 5%
 _RIVAL = 3.0  # a likelihood ratio of 20
+_EDGE_SHARE = 0.02  # of the posterior's variance
+_PRIOR_SHIFT, _PRIOR_SHARE = 0.5, 0.3  # in standard deviations, and of the posterior's precision
+_CLIPPED_RESPONSE = 0.79  # how strongly a normal variance responds once clipped to its 95% interval
 
 _TRY_LOGARITHMS = 'Try Problem(model, coordinates="log").'
 _GIVE_PRIOR = "give a prior that you believe, with Problem(model, prior=...)"
@@ -37,7 +40,6 @@ class Examination:
         self._mle, self._information, self._posterior, self._wald = estimate, information, posterior, wald
         self._under_truth = under_truth
         self._problem, self._priors, self._points = estimate.problem, estimate.problem.priors, posterior.points
-        self._z = (posterior.points.points - posterior.mean) / posterior.covariance.diagonal().sqrt()
 
     def findings(self) -> list[Finding]:
         found = [*self._computation(), *self._boundary(), *self._flat(), *self._unbounded(), *self._modes()]
@@ -229,11 +231,12 @@ class Examination:
         points, ends = map(space.from_natural, (self._problem.to_natural(self._points.points), self._priors.support))
         spread = (weights[0] @ (points - weights[0] @ points).square()).sqrt()
         near = (points[:, None] - ends).abs() < (0.05 * (ends[1] - ends[0])).minimum(0.25 * spread)
-        share, error = self._points.estimate(weights @ (near.any(1) * self._z.square().clamp_min(1)))
+        squares = (self._points.points - self._posterior.mean).square() / self._posterior.covariance.diagonal()
+        share, error = self._points.estimate(weights @ (near.any(1) * squares.clamp_min(1)))
         yield from self._each(
             "box_edge",
             "marginal",
-            share - error > 0.02,
+            share - error > _EDGE_SHARE,
             "The posterior of {} runs into an edge of its range, so that edge shapes the answer.",
             f"Check that the edge is meant. If it is not, {_GIVE_PRIOR}.",
         )
@@ -244,12 +247,16 @@ class Examination:
             return
         weights, log_prior = self._points.weights, self._problem.log_prior(self._points.points).nan_to_num(0, 0, 0)
         centred = weights * (log_prior - (weights @ log_prior)[:, None])
-        shift, shift_error = self._points.estimate(centred @ self._z)
-        share, share_error = self._points.estimate(-centred @ self._z.square())
+        # Clipped to the interval that is reported. Tails beyond it would dominate the variance, and are noisy.
+        clipped = self._points.points.clamp(*self._wald.posterior_ends)
+        z = clipped - weights[0] @ clipped
+        z = z / (weights[0] @ z.square()).sqrt()
+        shift, shift_error = self._points.estimate(centred @ z)
+        share, share_error = self._points.estimate(-centred @ z.square() / _CLIPPED_RESPONSE)
         yield from self._each(
             "prior_driven",
             "marginal",
-            (shift.abs() - 2 * shift_error > 0.5) | (share - 2 * share_error > 0.3),
+            (shift.abs() - shift_error > _PRIOR_SHIFT) | (share - share_error > _PRIOR_SHARE),
             "The prior, as much as the data, decides the posterior of {}. The standard error ignores the prior.",
             "Quote the posterior interval if you believe the prior. If not, widen it with Problem(model, prior=...).",
         )
