@@ -1,5 +1,7 @@
 """Tell separate peaks from a long ridge or a plateau, on which a search also stops in several places."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -13,12 +15,14 @@ def has_separate_peaks(points: WeightedPoints) -> Tensor:
     """(p,) booleans: whether each marginal density has a deep valley, judged from bins of equal mass."""
     size = float(kish_size(points.log_weights[0]).minimum(points.effective_sizes.min())) if points.random else torch.inf
     bins = int(max(3, min(_MOST_BINS, size / _POINTS_PER_BIN)))
-    edges = points.quantile(torch.linspace(0.005, 0.995, bins + 1, dtype=torch.float64, device=points.points.device))
+    levels = torch.linspace(0.005, 0.995, bins + 1, dtype=torch.float64, device=points.points.device)
+    edges = points.quantile(levels)
     widths = edges.diff(dim=0)
-    narrowest_before, narrowest_after = widths.cummin(0).values, widths.flip(0).cummin(0).values.flip(0)
-    depth, valley = (widths / narrowest_before.maximum(narrowest_after)).max(0, keepdim=True)
-    if not (depth > _DEPTH).any():
-        return depth[0] > _DEPTH
-    # The gap between two rows of a grid looks like a valley too, but then its mass is all error.
-    mass, error = points.probability_between(edges.gather(0, valley)[0], edges.gather(0, valley + 1)[0])
-    return depth[0] * mass > _DEPTH * (mass + 2 * error)
+    sides = widths.cummin(0).values.maximum(widths.flip(0).cummin(0).values.flip(0))
+    if not points.random and (widths > _DEPTH * sides).any():
+        # The gap between two rows of a grid looks like a valley. Coarser rules show how far apart the rows are.
+        coarser = torch.stack(
+            [replace(points, log_weights=row[None]).quantile(levels) for row in points.log_weights[1:]]
+        )
+        sides = sides.maximum((coarser - edges).abs().amax(0).median(0).values)
+    return (widths > _DEPTH * sides).any(0)

@@ -99,7 +99,7 @@ def _named_problem(name: object, model: Any) -> Problem:
 
 def _laplace(problem: Problem) -> Tensor:
     """The log evidence from the exact curvature at the heaviest mode; NaN if that is not a peak."""
-    density, rough = PosteriorDensity(problem), landmarks(problem).modes[0]
+    density, rough = PosteriorDensity(problem), landmarks(problem).peaks.centres[0]
     # The curvature changes to first order in the position, so the samplers' rough mode will not do.
     nearby = Region(rough - 10 * density.step, rough + 10 * density.step, density.step)
     mode = maximise(density.slope, rough[None], nearby, 1e-12, max_steps=30)
