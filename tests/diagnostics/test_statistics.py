@@ -47,6 +47,12 @@ def test_the_statistics_on_five_points(name, expected):
     assert five_points().errors[name] < 1e-7 * expected
 
 
+def test_enough_random_points_resolve_the_mgf_gap_on_five_points():
+    report = bvm.diagnose(published.five_points(), bvm.Importance(5000), deviation=1, progress=False)
+    assert_within_error(report.mgf_gap, report.errors["mgf_gap"], 0.3061390769)
+    assert report.errors["mgf_gap"] < 0.03
+
+
 def gamma_posterior(dimension):
     """Parameters that the likelihood ignores keep their prior."""
     model = PlainGP(X, published.Y, kernels.RBFKernel(), means.ZeroMean(), known_noise(X, 0.1))
@@ -112,7 +118,7 @@ def test_total_variation_counts_the_normal_mass_outside_the_box(method):
     assert report.errors["total_variation"] < 0.02
 
 
-@pytest.mark.parametrize("method", [bvm.Grid(), bvm.Importance()], **by_type)
+@pytest.mark.parametrize("method", [bvm.Grid(), bvm.Importance(8000)], **by_type)
 def test_total_variation_of_a_pure_scale(method):
     """The log of an inverse gamma variable, against N(MLE, 2 / n)."""
     x, y = torch.arange(12, dtype=F64), normals(12)

@@ -13,7 +13,7 @@ import torchbvm as bvm
 from tests.inference.published import LENGTHSCALE, MEAN, OUTPUTSCALE, drawn, known_noise
 from tests.zoo import F64, PlainGP, scaled
 
-X, Y = drawn(25, 0.15, noise=0.02)
+X, Y = drawn(25, 0.15, noise=0.02, seed=1)
 KERNELS = {
     "rough": (lambda: kernels.MaternKernel(0.5), lambda r: (-r).exp()),
     "smooth": (kernels.RBFKernel, lambda r: (-0.5 * r.square()).exp()),

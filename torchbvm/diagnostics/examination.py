@@ -45,7 +45,9 @@ class Examination:
         found = [*self._computation(), *self._boundary(), *self._flat(), *self._unbounded(), *self._modes()]
         found += [*self._impossible(), *self._misspecified()]
         if self._posterior.converged:
-            found += [*self._misses(), *self._too_wide(), *self._box_edge(), *self._prior()]
+            edge = list(self._box_edge())
+            instead = f"Quote the posterior interval instead{', once that edge is settled' if edge else ''}."
+            found += [*edge, *self._misses(instead), *self._too_wide(instead), *self._prior()]
             if verdict_of(found) != "unreliable":  # which no number of draws would change
                 found += self._noisy_mass()
         return [*found, *self._not_fitted()]
@@ -177,7 +179,7 @@ class Examination:
             "Take the standard errors from report.information.sandwich, or change the model.",
         )
 
-    def _misses(self) -> Iterator[Finding]:
+    def _misses(self, remedy: str) -> Iterator[Finding]:
         mass, error = self._wald.mass, self._wald.mass_error
         low = mass - error  # so that noise does not earn a better verdict
         short = (low < TRUSTWORTHY_MASS) & ~self._unresolved()
@@ -194,7 +196,7 @@ class Examination:
             "unreliable" if unreliable else "marginal",
             short,
             f"The Wald 95% interval holds too little of the posterior: {self._valued(short, mass, '{:.0%}')}.{doubt}",
-            f"Quote the posterior interval instead.{advice}",
+            remedy + advice,
         )
 
     def _unresolved(self) -> Tensor:
@@ -211,7 +213,7 @@ class Examination:
             "Ask for more draws, as with method=torchbvm.Importance(ess=4000).",
         )
 
-    def _too_wide(self) -> Iterator[Finding]:
+    def _too_wide(self, remedy: str) -> Iterator[Finding]:
         """An enormous interval holds all of the posterior, so the mass alone would call it sound."""
         width = self._wald.relative_width
         wide = width > TRUSTWORTHY_WIDTH
@@ -221,7 +223,7 @@ class Examination:
             wide,
             "The standard error overstates the uncertainty: the Wald interval is wider than the posterior's by a "
             f"factor of {self._valued(wide, width, '{:,.1f}', descending=True)}.",
-            "Quote the posterior interval instead, if you believe the prior.",
+            remedy,
         )
 
     def _box_edge(self) -> Iterator[Finding]:

@@ -10,7 +10,8 @@ from torchbvm.numerics.batching import in_chunks
 from torchbvm.numerics.isolation import fixed_points
 from torchbvm.numerics.weighted import Estimate, WeightedPoints, kish_size
 
-_SMALLEST_TILTED_SIZE = 50
+# Points that happen to lack a tail look more numerous under the tilt than they are, by a factor of up to four.
+_SMALLEST_TILTED_SIZE = 200
 
 
 def mgf_gap(points: WeightedPoints, surface: Surface, deviation: float = 3.0) -> Estimate | None:
