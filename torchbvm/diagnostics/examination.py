@@ -259,7 +259,7 @@ class Examination:
             "prior_driven",
             "marginal",
             (shift.abs() - shift_error > _PRIOR_SHIFT) | (share - share_error > _PRIOR_SHARE),
-            "The prior, as much as the data, decides the posterior of {}. The standard error ignores the prior.",
+            "The prior has a large part in the posterior of {}, and the standard error ignores the prior.",
             "Quote the posterior interval if you believe the prior. If not, widen it with Problem(model, prior=...).",
         )
 
