@@ -115,6 +115,16 @@ def test_a_point_that_is_no_maximum_has_no_standard_errors():
     assert found.standard_error.item() == math.inf
 
 
+def test_a_lack_of_curvature_spares_the_parameters_that_have_no_part_in_it():
+    problem = built("multitask_task_major")[2]  # two independent GPs
+    at_estimate = bvm.information(problem)
+    first = torch.tensor([".0." in name or "[0]" in name for name in problem.names])
+    silenced = torch.tensor([name == "task_kernels.0.outputscale" for name in problem.names])
+    found = bvm.information(problem, at_estimate.theta - 6 * silenced)
+    assert found.standard_error[first].isinf().any()
+    assert_near(found.standard_error[~first], at_estimate.standard_error[~first], 1e-9)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

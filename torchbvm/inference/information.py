@@ -128,13 +128,14 @@ class _Determined:
         self._flat = vectors[:, values < _FLAT]
 
     def inverse(self, matrix: Tensor) -> Tensor:
-        """NaN if the matrix does not describe a maximum."""
+        """NaN on the diagonal for the parameters in a direction along which the matrix describes no maximum."""
         along = self._flat @ self._flat.T
         across = torch.ones_like(self._units).diag() - along
-        factor, failure = torch.linalg.cholesky_ex(across @ self._scaled(matrix) @ across + along)
-        if failure:
-            return torch.full_like(matrix, math.nan)
-        return across @ torch.cholesky_inverse(factor) @ across * self._units.outer(self._units)
+        values, vectors = torch.linalg.eigh((across @ self._scaled(matrix) @ across + along).nan_to_num(0.0, 0.0, 0.0))
+        curved = values > 0
+        inverse = across @ (vectors[:, curved] / values[curved]) @ vectors[:, curved].T @ across
+        inverse.diagonal().masked_fill_(vectors[:, ~curved].square().sum(-1) > _INVOLVED, math.nan)
+        return inverse * self._units.outer(self._units)
 
     def rest_infinite(self, covariance: Tensor) -> Tensor:
         unknown = ~self._free | (self._flat.square().sum(-1) > _INVOLVED) | covariance.diagonal().isnan()
