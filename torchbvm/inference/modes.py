@@ -12,10 +12,11 @@ from torchbvm.inference.ridges import ridges
 from torchbvm.inference.search import climb, likelihood_optima
 from torchbvm.model.problem import Problem
 from torchbvm.numerics.maximiser import Region
-from torchbvm.samplers.knobs import K
 from torchbvm.samplers.landmarks import Landmarks, Patches
 
 _NEGLIGIBLE = 20.0  # a mode this far below the heaviest in log mass is left to the guard over the whole prior
+_HEAVY = 3.0  # likewise, for having its ridges followed
+_FOLLOWED = 20  # peaks times parameters, beyond the heaviest peak
 
 
 @remembered
@@ -35,8 +36,9 @@ def landmarks(problem: Problem) -> Landmarks:
     peaks = Patches.laplace(modes.x, modes.value, modes.curvature, scale)
     behind = peaks.log_masses.max() - peaks.log_masses
     peaks = peaks.select(behind.argsort()[: int((behind < _NEGLIGIBLE).sum())])
-    followed = torch.ones_like(density.space.bounded).index_fill(0, problem.scales.coefficients[0], False)
-    heavy = peaks.select(slice(min(int((behind < K["pk"]).sum()), max(1, 20 // len(centre)))))
+    # The mean's coefficients have no arms of their own.
+    followed = torch.ones_like(centre).index_fill(0, problem.scales.coefficients[0], 0.0).nonzero()[:, 0]
+    heavy = peaks.select(slice(min(int((behind < _HEAVY).sum()), max(1, _FOLLOWED // len(centre)))))
     return Landmarks(peaks, ridges(density, heavy, centre, scale, followed), centre, scale)
 
 

@@ -139,6 +139,13 @@ def kish_size(log_weights: Tensor) -> Tensor:
     return log_weights.softmax(-1).square().sum(-1).reciprocal().nan_to_num(0.0)
 
 
+def mean_and_factor(points: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Of points (N, p) with normalised weights (N,): the mean (p,), and a Cholesky factor of the covariance (p, p)."""
+    mean = weights @ points
+    covariance = ((points - mean).T * weights) @ (points - mean)
+    return mean, torch.linalg.cholesky(covariance + (1e-12 * covariance.diagonal() + 1e-300).diag())
+
+
 def resample(weights: Tensor, count: int, offset: Tensor | float = 0.5) -> Tensor:
     """(count,) ascending indices, each as frequent as its weight allows. ``offset`` lies in (0, 1)."""
     levels = (torch.arange(count, dtype=weights.dtype, device=weights.device) + offset) / count

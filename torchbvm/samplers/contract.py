@@ -13,21 +13,21 @@ from torchbvm.samplers.proposal import Proposal
 
 
 class Evaluation(NamedTuple):
-    log_density: Tensor  # (B,), of v; -inf where it cannot be evaluated
+    log_density: Tensor  # (B,), of u; -inf where it cannot be evaluated
     theta: Tensor  # (B, p), the point to report
-    log_slope: Tensor  # (B,), log |d theta / d v|
+    log_slope: Tensor  # (B,), log |d theta / d u|
 
 
 class Target(abc.ABC):
-    """An unnormalised density of v on all of R^p. Methods take a batch (B, p)."""
+    """An unnormalised density of u on all of R^p. Methods take a batch (B, p)."""
 
     landmarks: Landmarks
 
     @abc.abstractmethod
-    def evaluate(self, v: Tensor) -> Evaluation: ...
+    def evaluate(self, u: Tensor) -> Evaluation: ...
 
     @abc.abstractmethod
-    def value_and_gradient(self, v: Tensor) -> tuple[Tensor, Tensor]:
+    def value_and_gradient(self, u: Tensor) -> tuple[Tensor, Tensor]:
         """The log density (B,), and its gradient (B, p), which is meaningless where that is -inf."""
 
     @property
@@ -41,11 +41,11 @@ class Target(abc.ABC):
 
 @dataclass(frozen=True)
 class Sketch:
-    """What one sampler has learned about the density of v, for the next to start from."""
+    """What one sampler has learned about the density of u, for the next to start from."""
 
     proposal: Proposal
-    mean: Tensor  # (p,)
-    covariance: Tensor  # (p, p)
+    points: Tensor  # (N, p)
+    weights: Tensor  # (N,), summing to one, and tamed so that they always give a covariance
     efficiency: float  # effective points for each point drawn from the proposal
 
 

@@ -14,16 +14,19 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from torchbvm.numerics.weighted import kish_size, mean_and_factor
 from torchbvm.samplers.chains import Offers
 from torchbvm.samplers.contract import Sketch, Target
 from torchbvm.samplers.lockstep import ask, in_lockstep
+from torchbvm.samplers.warp import Warp
 
+_SMOOTHNESS = 100
 _STEPS_PER_OFFER = 8
 _STEPS_PER_UPDATE = 2  # of the step size, during the warm-up
 
 
 class Ensemble:
-    """The chains move in z, where u = mean + factor z."""
+    """The chains move in z, where warp(u) = mean + factor z."""
 
     def __init__(
         self,
@@ -35,7 +38,8 @@ class Ensemble:
         report: Callable[[int], object],
     ) -> None:
         self._target, self._offers, self._kernel, self._report = target, offers, kernel, report
-        self._mean, self._factor = sketch.mean, torch.linalg.cholesky(sketch.covariance)
+        self._sketch = sketch
+        self._whiten(sketch.points, sketch.weights)
         self._step_size = 1.2 * target.dimension**-0.25
         self._restart(offers.starts(count))
 
@@ -45,7 +49,8 @@ class Ensemble:
 
     def draws(self) -> Tensor:
         """(chains, draws, p), since the warm-up."""
-        return self._to_u(torch.stack([torch.stack(chain.draws) for chain in self._chains]))
+        z = torch.stack([draw for chain in self._chains for draw in chain.draws])
+        return self._to_u(z).unflatten(0, (len(self._chains), -1))
 
     def advance(self, steps: int) -> None:
         for done in range(0, steps, _STEPS_PER_OFFER):
@@ -56,9 +61,10 @@ class Ensemble:
         if rewhiten:
             self._tune_step_size(steps - steps // 4, target_accept)
             u = self.draws()
-            spread = torch.cov(self._to_z(u.flatten(0, 1)).T, correction=0).reshape(u.shape[-1], -1).to(u)
-            old = torch.ones_like(self._mean).diag()
-            self._factor = self._factor @ torch.linalg.cholesky(spread.lerp(old, 1 / (1 + u.shape[1] / u.shape[2])))
+            even = torch.full_like(u[..., 0], 0.7 / u[..., 0].numel()).flatten()
+            self._whiten(
+                torch.cat([u.flatten(0, 1), self._sketch.points]), torch.cat([even, 0.3 * self._sketch.weights])
+            )
             self._restart(u[:, -1])
         self._tune_step_size(max(1, steps // 4) if rewhiten else steps, target_accept)
         self._restart(self.draws()[:, -1])
@@ -78,11 +84,17 @@ class Ensemble:
         """Hamiltonian steps, then one offer to each chain."""
         in_lockstep([functools.partial(chain.advance, steps, self._step_size) for chain in self._chains], self._forces)
         u = self._to_u(torch.stack([chain.draws[-1] for chain in self._chains]))
-        offered, taken = self._offers.challenge(u, u.new_tensor([chain.log_density for chain in self._chains]))
+        log_density = u.new_tensor([chain.log_density for chain in self._chains]) + self._warp.forward(u)[1].sum(-1)
+        offered, taken = self._offers.challenge(u, log_density)
         for chain, z, moves in zip(self._chains, self._to_z(offered), taken.tolist(), strict=True):
             if moves:
                 chain.move_to(z)
         self._report(steps * len(self._chains))
+
+    def _whiten(self, u: Tensor, weights: Tensor) -> None:
+        # Smoother than a proposal's warp, because every wrinkle shortens the step.
+        self._warp = Warp.fitted(u, weights, min(_SMOOTHNESS, float(kish_size(weights.log()))))
+        self._mean, self._factor = mean_and_factor(self._warp.forward(u)[0], weights)
 
     def _restart(self, u: Tensor) -> None:
         options = {"potential_fn": _potential, "adapt_step_size": False, "adapt_mass_matrix": False}
@@ -91,17 +103,19 @@ class Ensemble:
 
     def _forces(self, z: Tensor) -> Iterator[tuple[float, Tensor]]:
         """The energy and its gradient (p,) at each point (B, p). A point that fails gets infinity and no force."""
-        value, gradient = self._target.value_and_gradient(self._to_u(z))
+        warped = self._mean + z.to(self._mean.device) @ self._factor.T
+        value, gradient = self._warp.pull_back(warped, *self._target.value_and_gradient(self._warp.inverse(warped)))
         gradient = gradient @ self._factor
         failed = ~(value + gradient.sum(-1)).isfinite()
         energy, gradient = (-value).masked_fill(failed, math.inf), (-gradient).masked_fill(failed[:, None], 0.0)
         return zip(energy.tolist(), gradient.cpu(), strict=True)
 
     def _to_u(self, z: Tensor) -> Tensor:
-        return self._mean + z.to(self._mean.device) @ self._factor.T
+        return self._warp.inverse(self._mean + z.to(self._mean.device) @ self._factor.T)
 
     def _to_z(self, u: Tensor) -> Tensor:
-        return torch.linalg.solve_triangular(self._factor.T, u - self._mean, upper=True, left=False).cpu()
+        centred = self._warp.forward(u)[0] - self._mean
+        return torch.linalg.solve_triangular(self._factor.T, centred, upper=True, left=False).cpu()
 
 
 class _Chain:
@@ -118,7 +132,7 @@ class _Chain:
 
     @property
     def log_density(self) -> float:
-        """At the last draw."""
+        """Of the last draw, as a warped point."""
         return -float(self.kernel._potential_energy_last)
 
     def move_to(self, z: Tensor) -> None:

@@ -15,7 +15,6 @@ from torchbvm.errors import require_count
 from torchbvm.numerics.progress import progress_bar
 from torchbvm.numerics.weighted import WeightedPoints, kish_size
 from torchbvm.samplers.contract import Method, Run, Sketch, Target
-from torchbvm.samplers.knobs import K
 from torchbvm.samplers.pool import STREAMS, Pool
 from torchbvm.samplers.proposal import Proposal
 
@@ -55,7 +54,7 @@ class Importance(Method):
                 needed = drawn * self.ess / max(achieved, 1.0)
                 # Refitting discards the points drawn so far. It pays while the end is far and the fit is poor.
                 untrained = not pool.earlier and pool.efficiency() < 0.5
-                if failure or untrained or needed - drawn > max(K["far"] * self.ess, len(pool.points)):
+                if failure or untrained or needed - drawn > max(1.5 * self.ess, len(pool.points)):
                     if left < drawn:
                         break
                     pool.refit()

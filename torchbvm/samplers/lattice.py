@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchbvm.numerics.isolation import fixed_points
-from torchbvm.numerics.weighted import WeightedPoints
+from torchbvm.numerics.weighted import WeightedPoints, mean_and_factor
 from torchbvm.samplers.contract import Sketch, Target
 
 _PRIOR_SCALES = 30.0  # how far the domain reaches
@@ -29,11 +29,13 @@ class Lattice:
         landmarks, dimension, device = target.landmarks, target.dimension, target.device
         self._centre, factor, self._spacing = landmarks.peaks.centres[0], landmarks.peaks.factors[0], _FIRST_SPACING
         if sketch is not None:
-            self._centre, factor = sketch.mean, torch.linalg.cholesky(sketch.covariance)
+            self._centre, factor = mean_and_factor(sketch.points, sketch.weights)
         # Turned off the axes, so that no two nodes share a coordinate and the marginals come out smooth.
         self._axes = factor @ torch.linalg.qr(fixed_points(dimension + 3, dimension, device)[3:] - 0.5).Q
         self._shifts = _BITS * torch.arange(dimension, device=device)
-        self._reach = _PRIOR_SCALES * landmarks.prior_scale + (landmarks.peaks.centres - landmarks.prior_centre).abs().amax(0)
+        self._reach = _PRIOR_SCALES * landmarks.prior_scale + (
+            landmarks.peaks.centres - landmarks.prior_centre
+        ).abs().amax(0)
         self._neighbours = self._cube(1)
         self._tilts = torch.nn.functional.normalize(self._neighbours.double()) * math.sqrt(dimension + 3)
 

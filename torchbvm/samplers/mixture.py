@@ -7,7 +7,6 @@ from functools import cached_property
 import scipy.special
 import torch
 from torch import Tensor
-from torchbvm.samplers.knobs import K
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class Mixture:
         covariances = (centred * (weights / shares[:, None])[..., None]).mT @ centred
         diagonals = (covariances.diagonal(0, -2, -1) + 1e-12).diag_embed()
         # Few points exaggerate correlations, which makes a proposal too thin.
-        covariances = covariances.lerp(diagonals, K["shrink"] * dimension / (dimension + sizes))
+        covariances = covariances.lerp(diagonals, 0.3 * dimension / (dimension + sizes))
         return Mixture(centres, torch.linalg.cholesky(covariances), shares / shares.sum(), freedom)
 
     def budded(self, points: Tensor) -> "Mixture":

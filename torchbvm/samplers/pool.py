@@ -9,7 +9,6 @@ from torch import Tensor
 from torchbvm.numerics.isolation import SobolStreams
 from torchbvm.numerics.weighted import WeightedPoints, kish_size
 from torchbvm.samplers.contract import Evaluation, Sketch, Target
-from torchbvm.samplers.knobs import K
 from torchbvm.samplers.proposal import Proposal
 
 STREAMS = 32
@@ -21,8 +20,10 @@ class Pool:
 
     def __init__(self, target: Target, generator: torch.Generator, proposal: Proposal) -> None:
         self._target, self._generator = target, generator
-        self.points = self._theta = target.landmarks.peaks.centres[:0]
+        self.points: Tensor = target.landmarks.peaks.centres[:0]
+        self._theta: Tensor = self.points
         self._log_target = self._log_slope = self._log_earlier = self._log_present = self.points[:, 0]
+        self.latest_count = 0
         self.earlier: list[tuple[Proposal, int]] = []
         self._begin(proposal)
 
@@ -59,20 +60,14 @@ class Pool:
         log_pooled = self._log_pooled()
         # A point's term in the variance that the present proposal has, by the pool's estimate.
         gaps = self.points[(2 * self._log_target - log_pooled - self._log_present).topk(3).indices]
-        refitted = self._proposal.refitted(self.points, self._training_weights(log_pooled, K["temper"]), gaps)
-        weights = self._training_weights(log_pooled)
-        theta = self._theta.where(self._log_target.isfinite()[:, None], self._theta[weights.argmax()]).clamp(-1e100, 1e100)
-        squares = (theta - weights @ theta).square()
-        leverage = (squares / (weights @ squares)).amax(-1).clamp_min(2)
-        refitted = refitted.rebalanced(self.points, 2 * self._log_target - log_pooled + leverage.log())
+        refitted = self._proposal.refitted(self.points, self._training_weights(log_pooled, _FLATTENING), gaps)
+        refitted = refitted.rebalanced(self.points, 2 * self._log_target - log_pooled + self._log_leverage(log_pooled))
         self.earlier.append((self._proposal, self.latest_count))
         self._log_earlier = log_pooled
         self._begin(refitted)
 
     def sketch(self) -> Sketch:
-        weights = self._training_weights(self._log_pooled())
-        covariance = torch.cov(self.points.T, correction=0, aweights=weights).reshape(self._target.dimension, -1)
-        return Sketch(self._proposal, weights @ self.points, covariance, self.efficiency())
+        return Sketch(self._proposal, self.points, self._training_weights(self._log_pooled()), self.efficiency())
 
     def _begin(self, proposal: Proposal) -> None:
         self._proposal, self.latest_count = proposal, 0
@@ -89,6 +84,13 @@ class Pool:
             self._log_earlier = torch.cat([self._log_earlier, earlier])
         return self._log_earlier.logaddexp(self._log_present + math.log(self.latest_count))
 
+    def _log_leverage(self, log_pooled: Tensor) -> Tensor:
+        """(N,): how much more an error in a point's weight moves some mean than it moves the total."""
+        weights = self._training_weights(log_pooled) * self._log_target.isfinite()
+        theta = self._theta.nan_to_num(0.0).clamp(-1e100, 1e100)
+        squares = (theta - weights @ theta / weights.sum()).square()
+        return (squares / (weights @ squares)).nan_to_num(0.0, 0.0).amax(-1).clamp_min(2).log()
+
     def _training_weights(self, log_pooled: Tensor, power: float = 1.0) -> Tensor:
         """(N,), summing to one. While few points matter, the largest are clipped and the present fit lends weight."""
         dimension = self._target.dimension
@@ -97,5 +99,5 @@ class Pool:
         usable = int(log_weights.isfinite().sum())
         if not usable:
             return present
-        log_weights = log_weights.clamp_max(log_weights.topk(min(usable, 5 + dimension + int(K["clip"] * usable**0.5))).values[-1])
-        return log_weights.softmax(0).lerp(present, K["kappa"] * dimension / (K["kappa"] * dimension + kish_size(log_weights)))
+        log_weights = log_weights.clamp_max(log_weights.topk(min(usable, 5 + dimension)).values[-1])
+        return log_weights.softmax(0).lerp(present, 2 * dimension / (2 * dimension + kish_size(log_weights)))

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from torchbvm.numerics.batching import in_chunks
 from torchbvm.numerics.weighted import kish_size, resample
-from torchbvm.samplers.knobs import K
-from torchbvm.samplers.landmarks import Landmarks, Patches
+from torchbvm.samplers.landmarks import Landmarks
 from torchbvm.samplers.mixture import Mixture, log_student
 from torchbvm.samplers.warp import Warp
 
-_PRIOR_FREEDOM = 4.0
+_GUARD_FREEDOM = 5.0
+_LEAST_CORE = 0.3
 _MAX_COMPONENTS = 12
 _FITTED_POINTS = 6000
 
@@ -35,19 +35,18 @@ class Proposal:
 
     @staticmethod
     def laplace(landmarks: Landmarks) -> "Proposal":
-        peaks, centre = landmarks.peaks, landmarks.prior_centre
-        # Tempered, because the masses are rough.
-        core = Mixture(peaks.centres, peaks.factors, (0.5 * peaks.log_masses).softmax(0), K["df0"] + K["df1"] * len(centre))
-        patches = Patches(*map(torch.cat, zip(peaks, landmarks.ridges, strict=True)))
-        least = _least_shares(landmarks)
-        ridges = (landmarks.ridges.log_masses - peaks.log_masses.logsumexp(0)).exp() * (1 + K["z"] * landmarks.ridges.distances)
-        shares = least + torch.cat([least.new_zeros(2 + len(peaks.centres)), ridges, least.new_zeros(1)])
-        shares[0] = max(1.0, float(shares[2:].sum()) * K["fcore"])
+        peaks, ridges, centre = landmarks.peaks, landmarks.ridges, landmarks.prior_centre
+        tempered = (0.5 * peaks.log_masses).softmax(0)  # because the masses are rough
+        core = Mixture(peaks.centres, peaks.factors, tempered, 8.0 + len(centre))
+        shares = _least_shares(landmarks)
+        masses = (ridges.log_masses - peaks.log_masses.logsumexp(0)).exp()
+        shares[2 + len(tempered) : -1] += masses * (1 + 0.3 * ridges.distances)  # far mass moves the mean most
+        shares[0] = (_LEAST_CORE * shares[2:].sum()).clamp_min(1)
         guard = Mixture(
-            torch.cat([patches.centres, centre[None]]),
-            torch.cat([K["gw"] * patches.factors, landmarks.prior_scale.diag()[None]]),
+            torch.cat([peaks.centres, ridges.centres, centre[None]]),
+            torch.cat([1.2 * peaks.factors, 1.2 * ridges.factors, landmarks.prior_scale.diag()[None]]),
             shares[2:],
-            K["gdf"],
+            _GUARD_FREEDOM,
         )
         return Proposal(Warp.identity(centre), core, guard, shares[:3], landmarks)._with_shares(shares)
 
@@ -68,14 +67,14 @@ class Proposal:
         position = within[rows] * normal.shape[-1]
         coordinate, within[rows] = position.long().clamp_max(normal.shape[-1] - 1), position.frac()
         points = self.warp.inverse(self.core.transform(within, radial, normal)).contiguous()
-        student = torch.from_numpy(scipy.special.stdtrit(_PRIOR_FREEDOM, uniform[rows, -1].cpu().numpy())).to(points)
+        student = torch.from_numpy(scipy.special.stdtrit(_GUARD_FREEDOM, uniform[rows, -1].cpu().numpy())).to(points)
         points[rows, coordinate] = landmarks.prior_centre[coordinate] + landmarks.prior_scale[coordinate] * student
         points[guarded] = self.guard.transform(within[guarded], radial[guarded], normal[guarded])
         return points
 
     def log_density(self, points: Tensor) -> Tensor:
         """(N, p) to (N,)."""
-        return in_chunks(lambda piece: self._log_terms(piece).logsumexp(-1), points, entries=self._entries)
+        return in_chunks(self._log_density, points, entries=self._entries)
 
     def log_core(self, points: Tensor) -> Tensor:
         """(N, p) to (N,)."""
@@ -91,19 +90,20 @@ class Proposal:
         warp = Warp.fitted(points, weights, size)
         warped, freedom = warp.forward(points)[0], self.core.freedom
         core = Mixture.fitted(warped, weights * self.core.log_terms(self.warp.forward(points)[0]).softmax(0), freedom)
-        affordable = min(_MAX_COMPONENTS, int(size / (K["afford"] + K["per"] * dimension * (dimension + 3) / 2)))
+        # With fewer than three points for each number in a component, the fit has holes where the weights are huge.
+        affordable = min(_MAX_COMPONENTS, int(size / (30 + 1.5 * dimension * (dimension + 3))))
         core = core.budded(warp.forward(gaps)[0][: max(0, affordable - len(core.shares))])
-        for _ in range(K["em"] if len(core.shares) > 1 else 0):
+        for _ in range(6 if len(core.shares) > 1 else 0):
             core = Mixture.fitted(warped, weights * core.log_terms(warped).softmax(0), freedom)
         return replace(self, warp=warp, core=core)
 
-    def rebalanced(self, points: Tensor, log_terms: Tensor) -> "Proposal":
-        """With shares that lower a variance, estimated as the sum of exp(``log_terms``) (N,) over the density."""
+    def rebalanced(self, points: Tensor, log_numerators: Tensor) -> "Proposal":
+        """With shares that lower a variance, estimated as the sum of exp(``log_numerators``) / density."""
         terms = in_chunks(self._log_terms, points, entries=self._entries)
-        parts, needs = terms.softmax(-1), (log_terms - terms.logsumexp(-1)).softmax(0)
+        parts, needs = terms.softmax(-1), (log_numerators - terms.logsumexp(-1)).softmax(0)
         start, least = torch.cat([self.shares[:2], self.shares[2] * self.guard.shares]), _least_shares(self.landmarks)
         parts, shares = parts / start, start
-        for _ in range(K["sharefit"]):
+        for _ in range(3):  # a fixed-point iteration, stopped early because the estimate is noisy
             shares = shares * (needs / (parts @ shares).square() @ parts).sqrt()
             shares = (shares / shares.sum()).maximum(least)
         return self._with_shares(shares)
@@ -118,12 +118,15 @@ class Proposal:
         guard = replace(self.guard, shares=shares[2:] / guarded)
         return replace(self, guard=guard, shares=torch.cat([shares[:2], guarded]) / shares.sum())
 
+    def _log_density(self, points: Tensor) -> Tensor:
+        return self._log_terms(points).logsumexp(-1)
+
     def _log_terms(self, points: Tensor) -> Tensor:
         """(N, 2 + the guard's components): each density times its share."""
         landmarks = self.landmarks
         warped, log_slopes = self.warp.forward(points)
         standardised = (points - landmarks.prior_centre) / landmarks.prior_scale
-        log_prior = log_student(standardised.square(), 1, _PRIOR_FREEDOM) - landmarks.prior_scale.log()
+        log_prior = log_student(standardised.square(), 1, _GUARD_FREEDOM) - landmarks.prior_scale.log()
         redrawn = (self.core.log_marginals(warped) + log_prior - log_slopes).logsumexp(-1) - math.log(points.shape[-1])
         fitted = torch.stack([self.core.log_density(warped), redrawn], -1) + log_slopes.sum(-1, keepdim=True)
         log_shares = self.shares.log()
@@ -131,6 +134,7 @@ class Proposal:
 
 
 def _least_shares(landmarks: Landmarks) -> Tensor:
+    """Of the core, the redrawn core, each peak, each patch of a ridge, and the prior."""
     peaks, ridges = len(landmarks.peaks.centres), len(landmarks.ridges.centres)
-    g = K["fguard"]
-    return landmarks.prior_centre.new_tensor([K["fcore"], K["fone"], *[0.3 * g / peaks] * peaks, *[0.5 * g / max(1, ridges)] * ridges, 0.2 * g])
+    guards = [0.015 / peaks] * peaks + [0.025 / max(1, ridges)] * ridges + [0.01]
+    return landmarks.prior_centre.new_tensor([_LEAST_CORE, 0.04, *guards])

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from torchbvm.numerics.interpolation import segments
-from torchbvm.samplers.knobs import K
 
 _KNOTS, _REACH = 61, 6.0
 
@@ -36,7 +35,7 @@ class Warp:
         original = mean[:, None] + spread[:, None] * knots
         # Each pass smooths in the previous one's units, so that narrow peaks get a narrow bandwidth.
         for _ in range(2):
-            scores = _normal_scores(Warp(original, knots).forward(points)[0], weights, knots[0], K["band"] * size**-0.2)
+            scores = _normal_scores(Warp(original, knots).forward(points)[0], weights, knots[0], 1.3 * size**-0.2)
             original = segments(knots, scores, original)[0]
         return Warp(original, knots)
 
@@ -47,6 +46,16 @@ class Warp:
 
     def inverse(self, warped: Tensor) -> Tensor:
         return segments(warped.T, self.warped, self.original)[0].T
+
+    def pull_back(self, warped: Tensor, log_density: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        """A log density (N,) and its gradient (N, p) at ``inverse(warped)``, as those of the warped points.
+
+        The Jacobian is a staircase, and the gradient is that of the ramp beneath it.
+        """
+        slopes = segments(warped.T, self.warped, self.original)[1].T
+        middles = 0.5 * (self.warped[:, 1:] + self.warped[:, :-1])
+        ramp = segments(warped.T, middles, (self.original.diff() / self.warped.diff()).log())[1].T
+        return log_density + slopes.log().sum(-1), gradient * slopes + ramp * (warped.abs() < _REACH)
 
 
 def _normal_scores(points: Tensor, weights: Tensor, knots: Tensor, bandwidth: float) -> Tensor:

@@ -1,1 +1,0 @@
-K=dict(r0=.8,tol=.5,steps=4,along=.5,keep=-7,grow=1.7,maxstride=.25,temper=.8,df0=8,df1=1,gdf=5,gw=1.2,fone=.04,fguard=.05,fcore=.3,kappa=2,afford=30,per=1,em=6,seeds=3,far=1.5,first=16,clip=0,band=1.3,pk=3,z=.3,shrink=.3,sharefit=1)
