@@ -25,6 +25,8 @@ from tests.zoo import F64, PlainGP, scaled
 from torchbvm.diagnostics.peaks import has_separate_peaks
 from torchbvm.numerics.weighted import WeightedPoints
 
+EXACT = bvm.Grid(1e-5)  # for tests of a threshold
+
 
 def found(report):
     """Code to parameters, leaving out the remark that the model is not fitted."""
@@ -182,7 +184,7 @@ def test_the_verdict_follows_the_mass_in_the_wald_interval(shift, verdict):
     """A very wide, very remote prior moves the posterior by ``shift`` standard errors and keeps its width."""
     centre = bvm.information(unknown_mean())
     estimate, error = centre.theta.item(), centre.standard_error.item()
-    report = diagnosed(unknown_mean(Normal(estimate + 100 * shift * error, 10 * error)))
+    report = diagnosed(unknown_mean(Normal(estimate + 100 * shift * error, 10 * error)), EXACT)
     assert report.rows[0].wald_mass == pytest.approx(
         0.5 * (math.erf((1.96 - shift) / 2**0.5) + math.erf((1.96 + shift) / 2**0.5)), abs=0.01
     )
@@ -192,16 +194,15 @@ def test_the_verdict_follows_the_mass_in_the_wald_interval(shift, verdict):
 
 def test_a_narrow_prior_drives_the_answer_even_when_it_agrees_with_the_data():
     centre = bvm.information(unknown_mean())
-    report = diagnosed(unknown_mean(Normal(centre.theta.item(), 1.2 * centre.standard_error.item())))
+    report = diagnosed(unknown_mean(Normal(centre.theta.item(), 1.2 * centre.standard_error.item())), EXACT)
     assert (report.verdict, found(report)) == ("marginal", {"prior_driven": (MEAN,)})
 
 
 @pytest.mark.parametrize(("room", "expected"), [(2.0, {"box_edge": (MEAN,)}), (4.0, {})])
 def test_an_edge_matters_only_if_it_is_near(room, expected):
     centre = bvm.information(unknown_mean())
-    assert (
-        found(diagnosed(unknown_mean(bvm.Box(-9.0, (centre.theta + room * centre.standard_error).item())))) == expected
-    )
+    box = bvm.Box(-9.0, (centre.theta + room * centre.standard_error).item())
+    assert found(diagnosed(unknown_mean(box), EXACT)) == expected
 
 
 def test_in_natural_coordinates_an_interval_may_cross_zero_which_is_no_edge():
