@@ -1,13 +1,13 @@
 """Markdown tables."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 Row = Mapping[str, object]
 
 
-def print_table(title: str, rows: Sequence[Row]) -> None:
+def print_table(title: str, rows: Iterable[Row]) -> None:
     """The columns are the rows' keys in order of appearance. A row that lacks one gets a dash."""
-    if not rows:
+    if not (rows := list(rows)):
         return
     columns = list(dict.fromkeys(column for row in rows for column in row))
     lines = [columns, ["---"] * len(columns), *([_cell(row.get(column, "–")) for column in columns] for row in rows)]

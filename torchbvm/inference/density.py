@@ -19,6 +19,8 @@ class PosteriorDensity:
         self.space = Unconstrained(lower, upper, problem.live.parameters.positive)
         self._likelihood = problem.natural_likelihood.composed(self.space.to_natural)
         self.step = self.space.step(problem.scales.step)
+        self._nudge = nudge = 1e-4 * self.step
+        self._stencil = torch.cat([torch.zeros_like(nudge)[None], nudge.diag(), -nudge.diag()])[:, None]
 
     def log_prior(self, u: Tensor) -> Tensor:
         natural, log_slopes = self.space.forward(u)
@@ -28,7 +30,7 @@ class PosteriorDensity:
         return self._likelihood.value(u) + self.log_prior(u)
 
     def slope(self, u: Tensor, _: Tensor) -> Slope:
-        own, prior = self._likelihood.slope(u, 1e-6 * self.step), self._prior_slope(u)
+        own, prior = self._likelihood.slope(u, 1e-6 * self.step), self.prior_slope(u)
         return Slope(*map(torch.add, own, prior))
 
     def negative_hessian(self, point: Tensor) -> Tensor:
@@ -36,11 +38,10 @@ class PosteriorDensity:
         own = self._likelihood.curvatures(point[None]).negative_hessian[0]
         return own - torch.autograd.functional.hessian(lambda u: self.log_prior(u[None])[0], point)
 
-    def _prior_slope(self, u: Tensor) -> Slope:
+    def prior_slope(self, u: Tensor) -> Slope:
         """One batch of central differences costs a fraction of autograd here, and gives the curvature's diagonal."""
-        nudge = 1e-4 * self.step
-        stencil = torch.cat([torch.zeros_like(nudge)[None], nudge.diag(), -nudge.diag()])[:, None]
-        values = self.log_prior((u + stencil).flatten(0, 1)).view(-1, len(u))
+        nudge = self._nudge
+        values = self.log_prior((u + self._stencil).flatten(0, 1)).view(-1, len(u))
         above, below = (values[1:] - values[0]).nan_to_num(0.0, 0.0, 0.0).T.chunk(2, -1)
         curvature = ((above + below) / -nudge.square()).clamp_min(0).diag_embed()
         return Slope(values[0], (above - below) / (2 * nudge), curvature)

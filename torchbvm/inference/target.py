@@ -6,7 +6,7 @@ their spread grows with the outputscale, a funnel that defeats every sampler.
 """
 
 import math
-from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,8 +17,20 @@ from torchbvm.model.locations import locations
 from torchbvm.model.problem import Problem
 from torchbvm.numerics.batching import in_chunks
 from torchbvm.numerics.gaussian import Expansion
-from torchbvm.numerics.isolation import autograd_available
 from torchbvm.samplers.contract import Evaluation, Target
+
+
+class _Point(NamedTuple):
+    """The k locations are at u = origin + centre + root v."""
+
+    u: Tensor  # (B, p)
+    natural: Tensor  # (B, p)
+    log_slopes: Tensor  # (B, p), log |d natural / d u|
+    log_likelihood: Tensor  # (B,)
+    log_volume: Tensor  # (B,), log |d u / d v|
+    moves: Tensor  # (B, k), along the directions of the expansion
+    centre: Tensor  # (B, k, 1)
+    root: Tensor  # (B, k, k), upper triangular
 
 
 class PosteriorTarget(Target):
@@ -35,55 +47,68 @@ class PosteriorTarget(Target):
         self._units = (log_slopes.exp() * self._density.space.sign)[self._indices]
         self._directions = design * self._units
         precisions = known.prior_scale[self._indices] ** -2
-        self._prior_curvature = precisions.diag()
+        self._prior_curvature, self._identity = precisions.diag(), torch.ones_like(precisions).diag()
         self._prior_gradient = precisions * (known.prior_centre[self._indices] - self._origin)
         self.evaluations = 0
         self.failures = natural.new_empty(0, len(natural))
 
     def evaluate(self, v: Tensor) -> Evaluation:
-        return self._counted(*self._evaluate(v, self._likelihood.expansion))
+        expansion = self._likelihood.expansion(self._anchored(v), self._directions)
+        point = self._located(v, expansion)
+        log_density = point.log_likelihood + self._density.log_prior(point.u) + point.log_volume
+        coordinates = self._problem.coordinates
+        log_slope = (point.log_slopes + coordinates.log_slope(point.natural)).sum(-1) + point.log_volume
+        self._count(expansion.value, point.u)
+        return Evaluation(_or_rejected(log_density), coordinates.from_natural(point.natural), log_slope)
 
     def value_and_gradient(self, v: Tensor) -> tuple[Tensor, Tensor]:
-        @autograd_available()
-        def chunk(v: Tensor) -> tuple[Tensor, ...]:
-            v = v.clone().requires_grad_()
-            evaluation, failed = self._evaluate(v, self._likelihood.differentiable_expansion)
-            (gradient,) = torch.autograd.grad(evaluation.log_density.sum(), v)
-            return *(part.detach() for part in evaluation), failed, gradient
+        value, gradient, at_origin, u = in_chunks(self._first_order, v, entries=self._likelihood.entries // 2)
+        self._count(at_origin, u)
+        return _or_rejected(value), gradient
 
-        *evaluation, failed, gradient = in_chunks(chunk, v, entries=self._likelihood.entries)
-        return self._counted(Evaluation(*evaluation), failed).log_density, gradient
+    def _first_order(self, v: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The chain rule by hand: autograd takes longer over these small steps than over the whole kernel."""
+        expansion, gradient_of = self._likelihood.linearised_expansion(self._anchored(v), self._directions)
+        point, indices = self._located(v, expansion), self._indices
+        prior, slopes = self._density.prior_slope(point.u), point.log_slopes.exp() * self._density.space.sign
+        moves, root = point.moves[..., None], point.root
+        in_moves = expansion.gradient - (expansion.curvature @ moves)[..., 0]
+        in_u = in_moves * slopes[:, indices] / self._units + prior.gradient[:, indices]
+        in_v = root.mT @ in_u[..., None]
+        pulled = root @ in_v
+        # The derivative of a Cholesky factor keeps the lower triangle, and half the diagonal.
+        lower = (v[:, indices, None] * in_v.mT).tril()
+        lower = lower + 0.5 * (1 - lower.diagonal(0, -2, -1)).diag_embed()
+        in_curvature = -0.5 * moves * moves.mT - pulled * point.centre.mT - root @ lower @ root.mT
+        gradient = prior.gradient.addcmul(gradient_of((moves + pulled)[..., 0], in_curvature), slopes)
+        value = point.log_likelihood + prior.value + point.log_volume
+        return value, gradient.index_copy(1, indices, in_v[..., 0]), expansion.value, point.u
 
-    def _evaluate(self, v: Tensor, expand: Callable[[Tensor, Tensor], Expansion]) -> tuple[Evaluation, Tensor]:
-        """Also gives whether the factorisation failed at a point that the prior allows."""
-        space, indices, coordinates = self._density.space, self._indices, self._problem.coordinates
-        natural, log_slopes = space.forward(v)
-        anchored = natural.index_copy(1, indices, self._natural_origin.expand(len(v), -1))
-        value, gradient, curvature = expand(anchored, self._directions)
-        usable, log_volume = value.isfinite(), torch.zeros_like(value)
-        if len(indices):
-            offsets, log_volume = self._placed(v[:, indices], gradient, curvature)
-            natural, log_slopes = space.forward(v.index_copy(1, indices, self._origin + offsets))
-            moves = (natural[:, indices] - self._natural_origin) / self._units
-            value = value + (moves * (gradient - 0.5 * (curvature * moves[:, None]).sum(-1))).sum(-1)
-        log_prior, log_volume = self._problem.priors.log_density(natural), log_volume + log_slopes.sum(-1)
-        log_density = (value + log_prior + log_volume).nan_to_num(-math.inf, -math.inf, -math.inf)
-        natural = natural.detach()
-        log_slope = log_volume.detach() + coordinates.log_slope(natural).sum(-1)
-        return Evaluation(log_density, coordinates.from_natural(natural), log_slope), ~usable & log_prior.isfinite()
+    def _anchored(self, v: Tensor) -> Tensor:
+        """The natural values, with the locations at the origin."""
+        return self._density.space.to_natural(v.index_copy(1, self._indices, self._origin.expand(len(v), -1)))
 
-    def _placed(self, standardised: Tensor, gradient: Tensor, curvature: Tensor) -> tuple[Tensor, Tensor]:
-        """The locations' u less the origin (B, k), and the log Jacobian determinant (B,).
-
-        Taking the prior as Gaussian only makes the standardising imperfect. The change of variables is exact.
-        """
+    def _located(self, v: Tensor, expansion: Expansion) -> _Point:
+        """Taking the prior as Gaussian only makes the standardising imperfect. The change of variables is exact."""
+        value, gradient, curvature = expansion
         factor = torch.linalg.cholesky_ex(curvature + self._prior_curvature)[0]
-        centre = torch.linalg.solve_triangular(factor, (gradient + self._prior_gradient)[..., None], upper=False)
-        offsets = torch.linalg.solve_triangular(factor.mT, centre + standardised[..., None], upper=True)
-        return offsets[..., 0].nan_to_num(0.0, 0.0, 0.0), -factor.diagonal(0, -2, -1).log().sum(-1)
+        root = torch.linalg.solve_triangular(factor.mT, self._identity, upper=True)
+        centre = root @ (root.mT @ (gradient + self._prior_gradient)[..., None])
+        offsets = (centre + root @ v[:, self._indices, None])[..., 0].nan_to_num(0.0, 0.0, 0.0)
+        u = v.index_copy(1, self._indices, self._origin + offsets)
+        natural, log_slopes = self._density.space.forward(u)
+        moves = (natural[:, self._indices] - self._natural_origin) / self._units
+        value = value + (moves * (gradient - 0.5 * (curvature * moves[:, None]).sum(-1))).sum(-1)
+        return _Point(u, natural, log_slopes, value, root.diagonal(0, -2, -1).log().sum(-1), moves, centre, root)
 
-    def _counted(self, evaluation: Evaluation, failed: Tensor) -> Evaluation:
-        self.evaluations += len(failed)
-        if failed.any():
-            self.failures = torch.cat([self.failures, evaluation.theta[failed]])
-        return evaluation
+    def _count(self, log_likelihood: Tensor, u: Tensor) -> None:
+        self.evaluations += len(u)
+        if (failed := log_likelihood.isinf()).any():
+            allowed = u[failed][self._density.log_prior(u[failed]).isfinite()]
+            self.failures = torch.cat(
+                [self.failures, self._problem.from_natural(self._density.space.to_natural(allowed))]
+            )
+
+
+def _or_rejected(log_density: Tensor) -> Tensor:
+    return log_density.nan_to_num(-math.inf, -math.inf, -math.inf)

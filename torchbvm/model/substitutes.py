@@ -21,9 +21,9 @@ def install(model: torch.nn.Module) -> dict[torch.nn.Module, Tensor]:
     inputs: dict[torch.nn.Module, Tensor] = {}
     for kernel in model.modules():
         if isinstance(kernel, kernels.Kernel):
-            if type(kernel).covar_dist is kernels.Kernel.covar_dist:
+            if stock_distance := type(kernel).covar_dist is kernels.Kernel.covar_dist:
                 kernel.covar_dist = _distance
-            stock_matern = type(kernel).forward is kernels.MaternKernel.forward
+            stock_matern = stock_distance and type(kernel).forward is kernels.MaternKernel.forward
             forward = types.MethodType(_matern, kernel) if stock_matern else kernel.forward
             kernel.forward = functools.partial(_dense_forward, forward, kernel, inputs)
     return inputs
@@ -109,12 +109,12 @@ def _distance(
 def _matern(kernel: Any, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
     """The stock Matérn kernel in half as many passes over the matrix."""
     scale, centre = kernel.lengthscale / math.sqrt(2 * kernel.nu), x1.mean(-2, keepdim=True)
-    distance = kernel.covar_dist((x1 - centre) / scale, (x2 - centre) / scale, diag=diag, **params)
+    squared = _distance((x1 - centre) / scale, (x2 - centre) / scale, diag, **{**params, "square_dist": True})
+    distance = squared.sqrt()
     decay = distance.neg().exp()
     if kernel.nu == 0.5:
         return decay
-    slope = distance if kernel.nu == 1.5 else distance.addcmul(distance, distance, value=1 / 3)
-    return decay.addcmul(decay, slope)
+    return decay * ((distance if kernel.nu == 1.5 else distance.add(squared, alpha=1 / 3)) + 1)
 
 
 def _kronecker(left: Tensor, right: Tensor) -> Tensor:

@@ -52,7 +52,7 @@ def in_chunks(function: Callable[..., Result], *batches: Tensor, entries: int, t
     results = list(run(function, *(batch.tensor_split(pieces) for batch in batches)))
     if isinstance(results[0], Tensor):
         return torch.cat(results)  # type: ignore[return-value]
-    rebuild = getattr(results[0], "_make", tuple)
+    rebuild: Callable[..., Any] = getattr(results[0], "_make", tuple)
     return rebuild(torch.cat(parts) for parts in zip(*results, strict=True))
 
 

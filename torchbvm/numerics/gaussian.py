@@ -75,17 +75,19 @@ class Gaussian:
         residual = self._whitened[..., : self.replicates].sum(-1, keepdim=True).flatten(1, 2)
         return Expansion(self.log_density, (whitened * residual).sum(1), self.replicates * whitened.mT @ whitened)
 
-    def expansion_sensitivities(self, directions: Tensor, cotangents: Expansion) -> Moments:
-        """The derivatives of the `expansion`, weighted by the ``cotangents``. Only their symmetric part is meant."""
-        solved = torch.linalg.solve_triangular(self.factor.mT, self._whiten(directions), upper=True)
-        scale, linear = cotangents.value[:, None, None, None], cotangents.gradient[:, None, None]
+    def expansion_sensitivities(self, directions: Tensor, linear: Tensor, quadratic: Tensor) -> Moments:
+        """The `sensitivities` of value + linear' gradient + sum(quadratic * curvature), up to an antisymmetric part.
+
+        ``linear`` is (B, k), and ``quadratic`` (B, k, k). It uses up the `precision`, to save a pass over it.
+        """
+        solved = self.precision @ directions
         total = self.weights[..., : self.replicates].sum(-1, keepdim=True)
-        left = torch.cat([self.weights, solved], -1)
-        right = [0.5 * scale * self.weights, -total * linear - self.replicates * solved @ cotangents.curvature[:, None]]
-        in_covariance = self.precision.mul_(-0.5 * self.replicates * scale)
-        del self.precision  # overwritten
-        in_covariance.flatten(0, 1).baddbmm_(left.flatten(0, 1), torch.cat(right, -1).flatten(0, 1).mT)
-        return Moments((scale * total)[..., 0] - self.replicates * (solved * linear).sum(-1), in_covariance)
+        linear, quadratic = linear[:, None, None], self.replicates * quadratic[:, None]
+        left = torch.cat([self.weights, solved], -1).flatten(0, 1)
+        right = torch.cat([0.5 * self.weights, -total * linear - solved @ quadratic], -1).flatten(0, 1)
+        in_covariance = vars(self).pop("precision")
+        in_covariance.view(-1, *self.factor.shape[2:]).baddbmm_(left, right.mT, beta=-0.5 * self.replicates)
+        return Moments(total[..., 0] - self.replicates * (solved * linear).sum(-1), in_covariance)
 
     def inner_products(self, vectors: Tensor) -> Tensor:
         """v_i' C⁻¹ v_j summed over blocks and columns: (B, p, b, n, k) to (B, p, p)."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -64,9 +64,22 @@ class Likelihood:
 
         return self._chunked(chunk, x, None)
 
-    def differentiable_expansion(self, x: Tensor, directions: Tensor) -> Expansion:
-        """The same in one piece, open to autograd once."""
-        return Expansion(*_Expand.apply(*self.moments(x), self.columns, self.replicates, directions))
+    @autograd_available()
+    def linearised_expansion(
+        self, x: Tensor, directions: Tensor
+    ) -> tuple[Expansion, Callable[[Tensor, Tensor], Tensor]]:
+        """The same in one piece, and a function that gives one gradient in x (B, p).
+
+        It is the gradient of the value, plus the expansion's other parts under the weights that the function is given.
+        """
+        x = x.detach().clone().requires_grad_()
+        moments = self.moments(x)
+        gaussian = Gaussian(Moments(moments.mean.detach(), moments.covariance.detach()), self.columns, self.replicates)
+
+        def gradient(linear: Tensor, quadratic: Tensor) -> Tensor:
+            return _pull_back(moments, gaussian.expansion_sensitivities(directions, linear, quadratic), x)
+
+        return gaussian.expansion(directions), gradient
 
     def slope(self, x: Tensor, steps: Tensor, data: Tensor | None = None) -> Slope:
         """The value, the exact gradient and the average information, a cheap stand-in for the curvature.
@@ -150,22 +163,6 @@ class Likelihood:
     ) -> Result:
         data = torch.zeros(len(x), dtype=torch.long, device=x.device) if data is None else data
         return in_chunks(function, x, data, entries=copies * self.entries, threads=threads)
-
-
-class _Expand(torch.autograd.Function):
-    """Differentiates by formula, which is several times cheaper than going back through the factorisation."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, mean: Tensor, covariance: Tensor, columns: Tensor, replicates: int, directions: Tensor
-    ) -> tuple[Tensor, ...]:
-        ctx.gaussian, ctx.directions = Gaussian(Moments(mean, covariance), columns, replicates), directions
-        # Copies, or the outputs would hold themselves alive through the context.
-        return tuple(part.clone() for part in ctx.gaussian.expansion(directions))
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
-        return *ctx.gaussian.expansion_sensitivities(ctx.directions, Expansion(*cotangents)), None, None, None
 
 
 def _pull_back(moments: Moments, sensitivities: Moments, x: Tensor, create_graph: bool = False) -> Tensor:

@@ -20,7 +20,7 @@ from torchbvm.samplers.contract import Sketch, Target
 from torchbvm.samplers.lockstep import ask, in_lockstep
 from torchbvm.samplers.warp import Warp
 
-_SMOOTHNESS = 100
+_SMOOTHNESS, _REACH = 100, 2.5
 _STEPS_PER_OFFER = 8
 _STEPS_PER_UPDATE = 2  # of the step size, during the warm-up
 
@@ -93,7 +93,7 @@ class Ensemble:
 
     def _whiten(self, u: Tensor, weights: Tensor) -> None:
         # Smoother than a proposal's warp, because every wrinkle shortens the step.
-        self._warp = Warp.fitted(u, weights, min(_SMOOTHNESS, float(kish_size(weights.log()))))
+        self._warp = Warp.fitted(u, weights, min(_SMOOTHNESS, float(kish_size(weights.log())))).within(_REACH)
         self._mean, self._factor = mean_and_factor(self._warp.forward(u)[0], weights)
 
     def _restart(self, u: Tensor) -> None:

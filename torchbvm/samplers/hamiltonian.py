@@ -98,5 +98,5 @@ class _JitteredHMC(pyro.infer.mcmc.HMC):
 
     @property
     def num_steps(self) -> int:
-        length = 1.0 + 2.0 * float(torch.rand((), device="cpu"))
+        length = 1.0 + 2.0 * float(torch.rand((), dtype=torch.float64, device="cpu"))
         return min(128, max(1, round(length / self.step_size)))

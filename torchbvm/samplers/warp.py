@@ -39,6 +39,11 @@ class Warp:
             original = segments(knots, scores, original)[0]
         return Warp(original, knots)
 
+    def within(self, reach: float) -> "Warp":
+        """The same up to this distance from zero, and linear beyond."""
+        kept = self.warped[0].abs() <= reach
+        return Warp(self.original[:, kept], self.warped[:, kept])
+
     def forward(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """The warped points (N, p), and the log slope of each coordinate (N, p)."""
         warped, slopes = segments(points.T, self.original, self.warped)
@@ -55,7 +60,7 @@ class Warp:
         slopes = segments(warped.T, self.warped, self.original)[1].T
         middles = 0.5 * (self.warped[:, 1:] + self.warped[:, :-1])
         ramp = segments(warped.T, middles, (self.original.diff() / self.warped.diff()).log())[1].T
-        return log_density + slopes.log().sum(-1), gradient * slopes + ramp * (warped.abs() < _REACH)
+        return log_density + slopes.log().sum(-1), gradient * slopes + ramp * (warped.abs() < middles[:, -1])
 
 
 def _normal_scores(points: Tensor, weights: Tensor, knots: Tensor, bandwidth: float) -> Tensor:

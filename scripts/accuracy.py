@@ -1,0 +1,80 @@
+"""Measures whether the posterior's reported errors can be believed, and prints Markdown tables.
+
+    python scripts/accuracy.py errors --data FOLDER    # the folder holds yacht.csv, concrete.csv and airfoil.csv
+    python scripts/accuracy.py calibration
+
+`errors` runs the default method with many seeds on each hard posterior. A mean's true error, divided by its reported
+`mcse`, should have a root mean square near 1. The reference is Grid for up to three parameters, and otherwise a long
+run of NUTS, whose own error is counted in the divisor. `calibration` ranks true parameters in their posteriors.
+"""
+
+import argparse
+from collections import Counter
+from pathlib import Path
+
+import torch
+from bench.tables import Row, print_table
+from calibration import QUANTITIES, ranks, uniformity
+from hard_problems import FROM_FILES, GENERATED, PRIORS, hard_problem
+
+import torchbvm as bvm
+
+METHODS = {
+    "default": None,
+    "Importance": bvm.Importance(),
+    "Grid": bvm.Grid(),
+    "NUTS": bvm.NUTS(draws=64),
+    "HMC": bvm.HMC(draws=64),
+}
+
+
+def errors(name: str, prior: str, folder: Path | None, seeds: int, draws: int) -> Row:
+    problem = hard_problem(name, prior, folder)
+    long_run = bvm.NUTS(draws=draws // 32, chains=32, warmup=40, target_accept=0.9)
+    reference = bvm.posterior(problem, bvm.Grid() if len(problem.names) <= 3 else long_run, seeds, progress=False)
+    results = [bvm.posterior(problem, seed=seed, progress=False) for seed in range(seeds)]
+    passed = [result for result in results if result.converged]
+    row: dict[str, object] = {
+        "posterior": name,
+        "prior": prior,
+        "p": len(problem.names),
+        "reference": reference.method + ("" if reference.method == "Grid" else f", ESS {reference.ess.min():,.0f}"),
+        "passed": ", ".join(f"{count} {method}" for method, count in Counter(r.method for r in passed).items()),
+        "median values": sorted(result.evaluations for result in results)[seeds // 2],
+    }
+    if passed:
+        z = torch.stack([(r.mean - reference.mean) / r.mcse.hypot(reference.mcse) for r in passed])
+        by_parameter = z.square().mean(0).sqrt()
+        row |= {"RMS": float(z.square().mean().sqrt()), "worst parameter's RMS": float(by_parameter.max())}
+    return row
+
+
+def calibration(method: str, replicates: int) -> Row:
+    found = torch.stack([ranks(METHODS[method], seed) for seed in range(replicates)])
+    histogram = " ".join(f"{count:.0f}" for count in found[:, -1].histc(10, 0, 1))
+    p_values = dict(zip(QUANTITIES, uniformity(found), strict=True))
+    return {"method": method, **p_values, "histogram for the log likelihood": histogram}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("section", choices=["errors", "calibration"])
+    parser.add_argument("--data", type=Path, help="without it, only the generated problems run")
+    parser.add_argument("--problems", nargs="+", choices=[*GENERATED, *FROM_FILES])
+    parser.add_argument("--priors", nargs="+", choices=PRIORS, default=PRIORS)
+    parser.add_argument("--seeds", type=int, default=50)
+    parser.add_argument("--reference-draws", type=int, default=12_800)
+    parser.add_argument("--replicates", type=int, default=200, help="for `calibration`")
+    options = parser.parse_args()
+    if options.section == "calibration":
+        print_table("P-values for uniform ranks", (calibration(method, options.replicates) for method in METHODS))
+        return
+    names = options.problems or [*GENERATED, *(FROM_FILES if options.data else ())]
+    if options.data is None and FROM_FILES.keys() & names:
+        parser.error("these problems need --data")
+    settings = options.data, options.seeds, options.reference_draws
+    print_table("True error / mcse", (errors(name, prior, *settings) for name in names for prior in options.priors))
+
+
+if __name__ == "__main__":
+    main()
