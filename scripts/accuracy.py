@@ -31,7 +31,9 @@ METHODS = {
 def errors(name: str, prior: str, folder: Path | None, seeds: int, draws: int) -> Row:
     problem = hard_problem(name, prior, folder)
     long_run = bvm.NUTS(draws=draws // 32, chains=32, warmup=40, target_accept=0.9)
-    reference = bvm.posterior(problem, bvm.Grid() if len(problem.names) <= 3 else long_run, seeds, progress=False)
+    reference = bvm.posterior(
+        problem, bvm.Grid(max_nodes=2_000_000) if len(problem.names) <= 3 else long_run, seeds, progress=False
+    )
     results = [bvm.posterior(problem, seed=seed, progress=False) for seed in range(seeds)]
     passed = [result for result in results if result.converged]
     row: dict[str, object] = {

@@ -27,7 +27,7 @@ def scores(problem, reference, seeds):
 def test_reported_errors_match_true_ones(name, prior):
     """Both have an arm that holds a tenth of the mass, and that draws around the peak alone seldom find."""
     problem = hard_problem(name, prior)
-    z = scores(problem, bvm.posterior(problem, bvm.Grid(), progress=False), 20)
+    z = scores(problem, bvm.posterior(problem, bvm.Grid(max_nodes=10**6), progress=False), 20)
     # The root mean square of 20 scores scatters by 0.16, and the columns are far from independent.
     assert 0.5 < z[:, :3].square().mean().sqrt() < 1.4
     assert z[:, 3:].square().mean().sqrt() < 1.6

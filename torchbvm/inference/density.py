@@ -18,6 +18,7 @@ class PosteriorDensity:
         lower, upper = problem.priors.support
         self.space = Unconstrained(lower, upper, problem.live.parameters.positive)
         self._likelihood = problem.natural_likelihood.composed(self.space.to_natural)
+        self.entries = self._likelihood.entries
         self.step = self.space.step(problem.scales.step)
         self._nudge = nudge = 1e-4 * self.step
         self._stencil = torch.cat([torch.zeros_like(nudge)[None], nudge.diag(), -nudge.diag()])[:, None]
@@ -30,8 +31,10 @@ class PosteriorDensity:
         return self._likelihood.value(u) + self.log_prior(u)
 
     def slope(self, u: Tensor, _: Tensor) -> Slope:
-        own, prior = self._likelihood.slope(u, 1e-6 * self.step), self.prior_slope(u)
-        return Slope(*map(torch.add, own, prior))
+        return Slope(*map(torch.add, self.likelihood_slope(u), self.prior_slope(u)))
+
+    def likelihood_slope(self, u: Tensor) -> Slope:
+        return self._likelihood.slope(u, 1e-6 * self.step)
 
     def negative_hessian(self, point: Tensor) -> Tensor:
         """(p,) to (p, p), exactly."""

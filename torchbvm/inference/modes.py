@@ -1,4 +1,4 @@
-"""Where the posterior's peaks are, and how wide they and the prior are."""
+"""Where the posterior's mass lies: its peaks, ridges and plateaus, and how wide they and the prior are."""
 
 import math
 
@@ -8,6 +8,7 @@ from torch import Tensor
 from torchbvm.errors import ModelError
 from torchbvm.inference.density import PosteriorDensity
 from torchbvm.inference.memory import remembered
+from torchbvm.inference.plateaus import with_plateaus
 from torchbvm.inference.ridges import ridges
 from torchbvm.inference.search import climb, likelihood_optima
 from torchbvm.model.problem import Problem
@@ -39,15 +40,9 @@ def landmarks(problem: Problem) -> Landmarks:
     # The mean's coefficients have no arms of their own.
     followed = torch.ones_like(centre).index_fill(0, problem.scales.coefficients[0], 0.0).nonzero()[:, 0]
     heavy = peaks.select(slice(min(int((behind < _HEAVY).sum()), max(1, _FOLLOWED // len(centre)))))
-    return Landmarks(peaks, ridges(density, heavy, centre, scale, followed), centre, scale)
-
-
-def laplace_log_evidence(problem: Problem) -> Tensor:
-    """From the exact curvature at the heaviest mode; NaN if that is not a peak."""
-    density, mode = PosteriorDensity(problem), landmarks(problem).peaks.centres[0]
-    factor, failure = torch.linalg.cholesky_ex(density.negative_hessian(mode))
-    log_volume = 0.5 * len(mode) * math.log(2 * math.pi) - factor.diagonal().log().sum()
-    return (density.log_density(mode[None])[0] + log_volume).masked_fill(failure.bool(), math.nan)
+    known = Landmarks(peaks, ridges(density, heavy, centre, scale, followed), centre, scale)
+    typical = density.space.from_natural(problem.scales.typical.clamp(*problem.priors.search_box))
+    return with_plateaus(density, known, followed, typical)
 
 
 def _prior_moments(density: PosteriorDensity, point: Tensor) -> tuple[Tensor, Tensor]:

@@ -132,8 +132,11 @@ def _singular_part(target: PosteriorTarget, run: Run) -> str | None:
     """A failed factorisation counts as zero density, which is harmless only away from the posterior's bulk."""
     if not len(target.failures):
         return None
-    z = run.points.standardised(points=target.failures)
-    nearby = int((~(z.square().sum(-1) > scipy.special.chdtri(z.shape[-1], 0.001))).sum())
-    if nearby <= _SINGULAR_SHARE * target.evaluations:
+    points, limit = run.points, scipy.special.chdtri(target.dimension, 0.001)
+    failed, usable = (
+        int((~(points.standardised(points=theta).square().sum(-1) > limit)).sum())
+        for theta in (target.failures, points.points)
+    )
+    if failed <= _SINGULAR_SHARE * usable:
         return None
     return "the covariance matrix is numerically singular in part of the posterior"

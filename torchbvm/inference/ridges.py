@@ -48,7 +48,7 @@ def ridges(density: PosteriorDensity, peaks: Patches, centre: Tensor, scale: Ten
         found.append(patches.select(patches.log_masses + 2 * patches.distances.log() > total + _WORTH_A_PATCH))
         live = live[(across.log_masses > cutoff[live]) & (distance < 0.8 * room)[live]]
         distance = (_GROWTH * distance).minimum(distance + 0.25 * room).minimum(room)
-    return Patches(*map(torch.cat, zip(*found, strict=True)))
+    return Patches.joined(*found)
 
 
 def _decoupled(curvature: Tensor, held: Tensor, spread: Tensor) -> Tensor:

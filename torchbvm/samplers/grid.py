@@ -15,6 +15,7 @@ from torchbvm.samplers.lattice import Lattice
 
 MAX_DIMENSION = 3
 _TOLERANCES = {1: 1e-9, 2: 1e-4, 3: 2e-3}
+_ACCEPTABLE = 0.02  # as good as 2,500 independent draws
 _LARGEST_WEIGHT = {1: 0.01, 2: 0.003, 3: 0.003}  # a node's share of the mass, which limits how well quantiles resolve
 
 
@@ -24,7 +25,8 @@ class Grid(Method):
 
     Args:
         tolerance: the error allowed in the mean and the covariance, in standard deviations, and in the log evidence.
-            By default 1e-9, 1e-4 and 2e-3 for one, two and three parameters. The true error is usually far less.
+            By default it aims at 1e-9, 1e-4 and 2e-3 for one, two and three parameters, and settles for 0.02 if the
+            nodes run out. The true error is usually far less.
         max_nodes: give up after this many likelihood values.
     """
 
@@ -55,6 +57,6 @@ class Grid(Method):
                 if fine or not complete or not lattice.halve():
                     break
         failure = None
-        if not (error <= tolerance and complete):
+        if not (error <= (self.tolerance or _ACCEPTABLE) and complete):
             failure = f"its error is {error:.2g} standard deviations after {len(lattice.keys):,} nodes"
         return Run(points, {"nodes": len(lattice.keys), "grid_error": error}, failure, sketch)

@@ -23,6 +23,10 @@ class Patches(NamedTuple):
         log_masses = log_densities + factors.diagonal(0, -2, -1).log().sum(-1)
         return Patches(centres, factors, log_masses, torch.zeros_like(log_masses))
 
+    @staticmethod
+    def joined(*parts: "Patches") -> "Patches":
+        return Patches(*map(torch.cat, zip(*parts, strict=True)))
+
     def select(self, rows: Tensor | slice) -> "Patches":
         return Patches(*(field[rows] for field in self))
 
@@ -37,11 +41,11 @@ class Patches(NamedTuple):
 @dataclass(frozen=True)
 class Landmarks:
     peaks: Patches  # the heaviest first
-    ridges: Patches
+    outskirts: Patches  # along ridges and on plateaus
     prior_centre: Tensor  # (p,)
     prior_scale: Tensor  # (p,)
 
     def standardised(self, indices: Tensor) -> "Landmarks":
         """With these coordinates (k,) replaced by independent standard normal ones."""
         centre, scale = self.prior_centre.index_fill(0, indices, 0.0), self.prior_scale.index_fill(0, indices, 1.0)
-        return Landmarks(self.peaks.standardised(indices), self.ridges.standardised(indices), centre, scale)
+        return Landmarks(self.peaks.standardised(indices), self.outskirts.standardised(indices), centre, scale)

@@ -30,8 +30,9 @@ class Lattice:
         self._centre, factor, self._spacing = landmarks.peaks.centres[0], landmarks.peaks.factors[0], _FIRST_SPACING
         if sketch is not None:
             self._centre, factor = mean_and_factor(sketch.points, sketch.weights)
+        self._axes = _frame(factor)
         # Turned off the axes, so that no two nodes share a coordinate and the marginals come out smooth.
-        self._axes = factor @ torch.linalg.qr(fixed_points(dimension + 3, dimension, device)[3:] - 0.5).Q
+        self._turn = torch.linalg.qr(fixed_points(dimension + 3, dimension, device)[3:] - 0.5).Q
         self._shifts = _BITS * torch.arange(dimension, device=device)
         self._reach = _PRIOR_SCALES * landmarks.prior_scale + (
             landmarks.peaks.centres - landmarks.prior_centre
@@ -43,13 +44,16 @@ class Lattice:
         self._theta, self._log_density = landmarks.peaks.centres[:0], landmarks.peaks.centres[:0, 0]
         self._log_heights = self._log_density  # of the integrand in the lattice's own coordinates
         farthest = (torch.linalg.inv(self._axes).abs() @ self._reach).max()
-        self._add(self._cube(math.ceil(_LINEAR_RANGE * math.asinh(farthest / _LINEAR_RANGE) / self._spacing)))
+        half_width = math.sqrt(dimension) * _LINEAR_RANGE * math.asinh(farthest / _LINEAR_RANGE)
+        self._add(self._cube(math.ceil(half_width / self._spacing)))
 
     def grow(self) -> bool:
-        """Adds the neighbours of every mode and of every node that matters. Returns whether that was affordable."""
-        whitened = torch.linalg.solve(self._axes, (self._target.landmarks.peaks.centres - self._centre).T).T
-        modes = (_LINEAR_RANGE * (whitened / _LINEAR_RANGE).asinh() / self._spacing).round().long()
-        self._add((modes[:, None] + self._neighbours).flatten(0, 1))
+        """Adds the neighbours of every landmark and of every node that matters. Returns whether that was affordable."""
+        landmarks = self._target.landmarks
+        offsets = torch.cat([landmarks.peaks.centres, landmarks.outskirts.centres]) - self._centre
+        stretched = (torch.linalg.solve(self._axes, offsets.T).T / _LINEAR_RANGE).asinh()
+        seeds = (stretched @ self._turn.T * (_LINEAR_RANGE / self._spacing)).round().long()
+        self._add((seeds[:, None] + self._neighbours).flatten(0, 1))
         matters = self._relevance()
         rows = matters(slice(None)).nonzero()[:, 0]
         while len(rows):
@@ -124,7 +128,7 @@ class Lattice:
 
     def _place(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """u (M, p), and the log volume in u of a unit cell there (M,)."""
-        stretched = positions.double() * (self._spacing / _LINEAR_RANGE)
+        stretched = positions.double() @ self._turn * (self._spacing / _LINEAR_RANGE)
         u = self._centre + _LINEAR_RANGE * stretched.sinh() @ self._axes.T
         return u, stretched.cosh().log().sum(-1) + self._axes.slogdet().logabsdet
 
@@ -140,3 +144,9 @@ class Lattice:
 
     def _unpack(self, keys: Tensor) -> Tensor:
         return ((keys[:, None] >> self._shifts) & (2**_BITS - 1)) - 2 ** (_BITS - 1)
+
+
+def _frame(factor: Tensor) -> Tensor:
+    """A Cholesky factor (p, p) without its weak shears: arms and walls run along the parameters' own axes."""
+    strong = factor.abs() > 0.7 * factor.diagonal()[:, None]
+    return factor.where(strong, 0.0)

@@ -35,16 +35,16 @@ class Proposal:
 
     @staticmethod
     def laplace(landmarks: Landmarks) -> "Proposal":
-        peaks, ridges, centre = landmarks.peaks, landmarks.ridges, landmarks.prior_centre
+        peaks, outskirts, centre = landmarks.peaks, landmarks.outskirts, landmarks.prior_centre
         tempered = (0.5 * peaks.log_masses).softmax(0)  # because the masses are rough
         core = Mixture(peaks.centres, peaks.factors, tempered, 8.0 + len(centre))
         shares = _least_shares(landmarks)
-        masses = (ridges.log_masses - peaks.log_masses.logsumexp(0)).exp()
-        shares[2 + len(tempered) : -1] += masses * (1 + 0.3 * ridges.distances)  # far mass moves the mean most
+        masses = (outskirts.log_masses - peaks.log_masses.logsumexp(0)).exp()
+        shares[2 + len(tempered) : -1] += masses * (1 + 0.3 * outskirts.distances)  # far mass moves the mean most
         shares[0] = (_LEAST_CORE * shares[2:].sum()).clamp_min(1)
         guard = Mixture(
-            torch.cat([peaks.centres, ridges.centres, centre[None]]),
-            torch.cat([1.2 * peaks.factors, 1.2 * ridges.factors, landmarks.prior_scale.diag()[None]]),
+            torch.cat([peaks.centres, outskirts.centres, centre[None]]),
+            torch.cat([1.2 * peaks.factors, 1.2 * outskirts.factors, landmarks.prior_scale.diag()[None]]),
             shares[2:],
             _GUARD_FREEDOM,
         )
@@ -134,7 +134,7 @@ class Proposal:
 
 
 def _least_shares(landmarks: Landmarks) -> Tensor:
-    """Of the core, the redrawn core, each peak, each patch of a ridge, and the prior."""
-    peaks, ridges = len(landmarks.peaks.centres), len(landmarks.ridges.centres)
-    guards = [0.015 / peaks] * peaks + [0.025 / max(1, ridges)] * ridges + [0.01]
+    """Of the core, the redrawn core, each peak, each other patch, and the prior."""
+    peaks, outskirts = len(landmarks.peaks.centres), len(landmarks.outskirts.centres)
+    guards = [0.015 / peaks] * peaks + [0.025 / max(1, outskirts)] * outskirts + [0.01]
     return landmarks.prior_centre.new_tensor([_LEAST_CORE, 0.04, *guards])
