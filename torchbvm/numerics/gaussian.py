@@ -29,12 +29,15 @@ class Gaussian:
 
     The first ``replicates`` of the ``columns`` (B, b, n, k) are observations. Any others are a square root of
     the data's covariance, which turns the log density into its expectation over the data.
+    With ``overwrite`` the factor takes the covariance's place, which halves the traffic through the cache.
     """
 
-    def __init__(self, moments: Moments, columns: Tensor, replicates: int) -> None:
+    def __init__(self, moments: Moments, columns: Tensor, replicates: int, overwrite: bool = False) -> None:
         self.replicates = replicates
         self._spread_columns = columns.shape[-1] - replicates
-        self.factor, self._failure = torch.linalg.cholesky_ex(moments.covariance.mT)  # LAPACK is column-major
+        matrix = moments.covariance.mT  # LAPACK is column-major
+        in_place = (matrix, matrix.new_empty(matrix.shape[:2], dtype=torch.int32)) if overwrite else None
+        self.factor, self._failure = torch.linalg.cholesky_ex(matrix, out=in_place)
         self._whitened = self._whiten(columns - self.per_column(moments.mean))
 
     def per_column(self, mean: Tensor) -> Tensor:

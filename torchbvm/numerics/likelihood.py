@@ -60,7 +60,7 @@ class Likelihood:
 
         @torch.no_grad()
         def chunk(x: Tensor, data: Tensor) -> Expansion:
-            return self._gaussian(self.moments(x), data).expansion(directions)
+            return self._gaussian(self.moments(x), data, overwrite=True).expansion(directions)
 
         return self._chunked(chunk, x, None)
 
@@ -112,8 +112,9 @@ class Likelihood:
     def _value(self, x: Tensor, data: Tensor) -> Tensor:
         return self._gaussian(self.moments(x), data).log_density
 
-    def _gaussian(self, moments: Moments, data: Tensor) -> Gaussian:
-        return Gaussian(moments, self.columns if len(self.columns) == 1 else self.columns[data], self.replicates)
+    def _gaussian(self, moments: Moments, data: Tensor, overwrite: bool = False) -> Gaussian:
+        columns = self.columns if len(self.columns) == 1 else self.columns[data]
+        return Gaussian(moments, columns, self.replicates, overwrite)
 
     @autograd_available()
     def _first_order(self, x: Tensor, data: Tensor) -> tuple[Gaussian, Moments, Tensor]:
