@@ -6,7 +6,7 @@ import torchbvm
 
 EXAMPLES = {
     "Yearly flow of the Nile, 1871 to 1970 (Cobb, 1978)": nile_model,
-    "Monthly CO2 at Mauna Loa, 1958 to 2001 (Keeling and Whorf, 2004)": co2_model,
+    "Monthly CO2 at Mauna Loa, 1958 to 2001 (Keeling and Whorf, 2004)": lambda: co2_model().with_priors(),
 }
 
 if __name__ == "__main__":

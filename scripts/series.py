@@ -4,11 +4,28 @@ Mauna Loa CO2: Keeling and Whorf (2004), Scripps Institution of Oceanography and
 Flow of the Nile at Aswan: Cobb (1978), Biometrika 65, 243-251.
 """
 
+import math
+
 import gpytorch
 import torch
 from gpytorch.kernels import Kernel, MaternKernel, PeriodicKernel, RBFKernel, RQKernel, ScaleKernel
 from statsmodels.datasets import co2, nile
 from torch import Tensor
+
+# Medians in years and ppm², and the standard deviations of the logarithms.
+CO2_PRIORS = {
+    "likelihood.noise_covar.noise": (0.05, 2.0),
+    "trend.outputscale": (1000.0, 2.0),
+    "trend.base_kernel.lengthscale": (50.0, 0.7),
+    "seasons.outputscale": (5.0, 2.0),
+    "seasons.base_kernel.kernels.0.lengthscale": (50.0, 1.0),
+    "seasons.base_kernel.kernels.1.lengthscale": (1.0, 1.0),
+    "irregularities.outputscale": (0.5, 1.5),
+    "irregularities.base_kernel.lengthscale": (2.0, 0.7),
+    "irregularities.base_kernel.alpha": (1.0, 1.5),
+    "weather.outputscale": (0.05, 1.5),
+    "weather.base_kernel.lengthscale": (0.1, 0.7),
+}
 
 
 class NileModel(gpytorch.models.ExactGP):
@@ -37,6 +54,14 @@ class CO2Model(gpytorch.models.ExactGP):
         self.irregularities = _scaled(0.66, RQKernel().double().initialize(lengthscale=1.2, alpha=0.78))
         self.weather = _scaled(0.18, _rbf(1.6 / 12))
         self.likelihood.double().initialize(noise=0.19**2)
+
+    def with_priors(self) -> "CO2Model":
+        """Wide log-normal ones. Without them the terms can trade roles, and the posterior has a peak for each way."""
+        for name, (median, spread) in CO2_PRIORS.items():
+            path, _, attribute = name.rpartition(".")
+            prior = gpytorch.priors.LogNormalPrior(math.log(median), spread)
+            self.get_submodule(path).register_prior(f"{attribute}_prior", prior, attribute)
+        return self
 
     def forward(self, x: Tensor) -> gpytorch.distributions.MultivariateNormal:
         covariance = self.trend(x) + self.seasons(x) + self.irregularities(x) + self.weather(x)

@@ -75,7 +75,8 @@ def large_model() -> ExactGP:
 
 
 UNTUNED: dict[str, Callable[[], ExactGP]] = {
-    "co2": co2_model,
+    "co2": lambda: co2_model().with_priors(),
+    "co2-flat": co2_model,
     "botorch20": botorch_model,
     "custom": custom_kernel_model,
     "multitask": multitask_model,

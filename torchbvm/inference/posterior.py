@@ -18,6 +18,7 @@ from torchbvm.samplers.hamiltonian import NUTS
 from torchbvm.samplers.importance import Importance
 
 _SINGULAR_SHARE = 0.01
+_LEAST_ESS = 400  # for a hard posterior: it gives a mean to a twentieth of its standard deviation
 
 
 class Attempt(NamedTuple):
@@ -93,15 +94,18 @@ def posterior(problem: Any, method: Method | None = None, seed: int = 0, progres
     methods = [method] if method else _cheapest_first(len(problem.names))
     methods[0].require_dimension(len(problem.names))
     attempts: list[Attempt] = []
-    sketch = None
+    runs: list[Run] = []
     for method in methods:
         target = PosteriorTarget(problem)
-        run = method.run(target, generator, sketch, progress)
+        run = method.run(target, generator, runs[-1].sketch if runs else None, progress)
         singular = _singular_part(target, run)
         attempts.append(Attempt(type(method).__name__, target.evaluations, singular or run.failure))
-        sketch = run.sketch
+        runs.append(run)
         if singular or run.failure is None:  # no other method could factorise those matrices either
             break
+    attempt = attempts[-1]
+    if attempt.failure:  # the least bad
+        attempt, run = min(zip(attempts, runs, strict=True), key=lambda pair: pair[1].points.largest_error)
     points = run.points
     mean, mcse = points.estimate(points.means)
     return Posterior(
@@ -111,8 +115,8 @@ def posterior(problem: Any, method: Method | None = None, seed: int = 0, progres
         mcse,
         points.effective_sizes,
         *points.estimate(points.log_totals),
-        method=attempts[-1].method,
-        converged=attempts[-1].failure is None,
+        method=attempt.method,
+        converged=attempt.failure is None,
         checks=run.checks,
         attempts=tuple(attempts),
         points=points,
@@ -120,12 +124,14 @@ def posterior(problem: Any, method: Method | None = None, seed: int = 0, progres
 
 
 def _cheapest_first(dimension: int) -> list[Method]:
-    last_resort = NUTS(ess=400, target_accept=0.9)
+    # Short rounds and trajectories, so that a posterior that NUTS cannot manage either is given up on soon.
+    last_resort = NUTS(draws=40, chains=16, ess=_LEAST_ESS, target_accept=0.85, max_depth=5)
+    importance = Importance(min_ess=_LEAST_ESS)
     if dimension == 1:
-        return [Grid(max_nodes=20_000), Importance(), last_resort]
+        return [Grid(max_nodes=20_000), importance, last_resort]
     if dimension <= MAX_DIMENSION:
         return [Importance(max_evaluations=30_000), Grid(), last_resort]
-    return [Importance(), last_resort]
+    return [importance, last_resort]
 
 
 def _singular_part(target: PosteriorTarget, run: Run) -> str | None:

@@ -20,7 +20,7 @@ from torchbvm.samplers.ensemble import Ensemble, without_validation
 from torchbvm.samplers.importance import Importance
 
 _GOOD_SKETCH = 0.15  # the efficiency above which its covariance needs no further adapting
-_LONGEST = 5  # times the draws asked for
+_LONGEST = 10  # times the draws asked for
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,9 @@ class _Hamiltonian(Method):
     Args:
         draws: kept from each chain.
         chains: run side by side, each from its own start, with their gradients in one batch.
-        warmup: steps of each chain before those. By default the chains share 60 where the whitening is good, and
-            otherwise 600.
-        ess: if given, draw up to five times as many, until the checks pass with this effective sample size.
+        warmup: steps of each chain before those. By default the chains share 64 where the whitening is good, and
+            otherwise 400.
+        ess: if given, draw up to ten times as many, until the checks pass with this effective sample size.
         target_accept: raise it towards 1 against divergences.
     """
 
@@ -59,7 +59,7 @@ class _Hamiltonian(Method):
             sketch = Importance(size, 20 * size).run(target, generator, None, progress).sketch
         assert sketch is not None
         good = sketch.efficiency > _GOOD_SKETCH
-        warmup = self.warmup or max(60 // self.chains, 8) * (1 if good else 10)
+        warmup = self.warmup or max(8, (64 if good else 400) // self.chains)
         offers = Offers(target, sketch.proposal, generator)
         with (
             progress_bar(type(self).__name__, "steps", progress, self.chains * (warmup + self.draws)) as bar,
@@ -72,17 +72,28 @@ class _Hamiltonian(Method):
                 ensemble.advance(self.draws)
                 points = weighted_draws(ensemble.draws(), offers, target)
                 checks, failure = chain_checks(points, self.chains, ensemble.divergences, self.ess)
-                if failure is None or ensemble.divergences > 0.03 * len(points.points):
+                hopeless = checks["r_hat"] > 1.3 or ensemble.divergences > 0.03 * len(points.points)
+                if failure is None or hopeless:
                     break
         return Run(points, checks, failure, sketch)
 
 
 @dataclass(frozen=True)
 class NUTS(_Hamiltonian):
-    """Pyro's No-U-Turn sampler: the slowest method, and the one that copes with most."""
+    """Pyro's No-U-Turn sampler, for more parameters than `Importance` can manage.
+
+    Args:
+        max_depth: a trajectory takes fewer than 2 to this power gradients.
+    """
+
+    max_depth: int = 7
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_count("max_depth", self.max_depth, 1)
 
     def _kernel(self, **options: Any) -> Any:
-        return pyro.infer.mcmc.NUTS(**options, max_tree_depth=7)
+        return pyro.infer.mcmc.NUTS(**options, max_tree_depth=self.max_depth)
 
 
 @dataclass(frozen=True)
