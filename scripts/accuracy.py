@@ -5,10 +5,12 @@
 
 `errors` runs the default method with many seeds on each hard posterior. A mean's true error, divided by its reported
 `mcse`, should have a root mean square near 1. The reference is Grid for up to three parameters, and otherwise a long
-run of NUTS, whose own error is counted in the divisor. `calibration` ranks true parameters in their posteriors.
+run of NUTS, whose own error is counted in the divisor. "scatter" takes the average over the seeds as the truth
+instead, which has almost no noise but would hide a bias. `calibration` ranks true parameters in their posteriors.
 """
 
 import argparse
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -30,7 +32,7 @@ METHODS = {
 
 def errors(name: str, prior: str, folder: Path | None, seeds: int, draws: int) -> Row:
     problem = hard_problem(name, prior, folder)
-    long_run = bvm.NUTS(draws=draws // 32, chains=32, warmup=40, target_accept=0.9)
+    long_run = bvm.NUTS(draws=draws // 32, chains=32, warmup=24, target_accept=0.85, max_depth=6)
     reference = bvm.posterior(
         problem, bvm.Grid(max_nodes=2_000_000) if len(problem.names) <= 3 else long_run, seeds, progress=False
     )
@@ -44,10 +46,12 @@ def errors(name: str, prior: str, folder: Path | None, seeds: int, draws: int) -
         "passed": ", ".join(f"{count} {method}" for method, count in Counter(r.method for r in passed).items()),
         "median values": sorted(result.evaluations for result in results)[seeds // 2],
     }
-    if passed:
-        z = torch.stack([(r.mean - reference.mean) / r.mcse.hypot(reference.mcse) for r in passed])
-        by_parameter = z.square().mean(0).sqrt()
-        row |= {"RMS": float(z.square().mean().sqrt()), "worst parameter's RMS": float(by_parameter.max())}
+    if len(passed) > 1:
+        means, mcse = (torch.stack(column) for column in zip(*((r.mean, r.mcse) for r in passed), strict=True))
+        squares = ((means - reference.mean) / mcse.hypot(reference.mcse)).square()
+        row["RMS"], row["worst parameter"] = float(squares.mean().sqrt()), float(squares.mean(0).max().sqrt())
+        row["scatter"] = float(((means - means.mean(0)) / mcse).square().mean().sqrt())
+    print(row, file=sys.stderr, flush=True)
     return row
 
 
@@ -65,7 +69,7 @@ def main() -> None:
     parser.add_argument("--problems", nargs="+", choices=[*GENERATED, *FROM_FILES])
     parser.add_argument("--priors", nargs="+", choices=PRIORS, default=PRIORS)
     parser.add_argument("--seeds", type=int, default=50)
-    parser.add_argument("--reference-draws", type=int, default=12_800)
+    parser.add_argument("--reference-draws", type=int, default=6400)
     parser.add_argument("--replicates", type=int, default=200, help="for `calibration`")
     options = parser.parse_args()
     if options.section == "calibration":

@@ -8,6 +8,8 @@ import scipy.special
 import torch
 from torch import Tensor
 
+from torchbvm.numerics.batching import in_chunks
+
 
 @dataclass(frozen=True)
 class Mixture:
@@ -52,12 +54,11 @@ class Mixture:
         component = torch.searchsorted(self.shares.cumsum(0), choice.contiguous()).clamp_max(len(self.shares) - 1)
         chi_square = torch.from_numpy(scipy.special.chdtri(self.freedom, radial.cpu().numpy())).to(normal)
         scaled = normal * (self.freedom / chi_square).sqrt()[:, None]
-        everyone = scaled @ self.factors.mT + self.centres[:, None]
-        return everyone[component, torch.arange(len(normal), device=normal.device)]
+        return in_chunks(self._placed, component, scaled, entries=self.factors[0].numel()) if len(scaled) else scaled
 
     def log_terms(self, points: Tensor) -> Tensor:
         """(N, p) to (K, N): each component's density times its share."""
-        distances = self._whitened(points).square().sum(-1)
+        distances = self._whitened(points).norm(dim=-1).square()
         return log_student(distances, points.shape[-1], self.freedom) + self._log_heights
 
     def log_density(self, points: Tensor) -> Tensor:
@@ -72,13 +73,24 @@ class Mixture:
         heights = self._log_heights[..., None] - 0.5 * precisions.log()
         return (log_student(distances.clamp_min(0), points.shape[-1] - 1, self.freedom) + heights).logsumexp(0)
 
+    def _placed(self, component: Tensor, scaled: Tensor) -> Tensor:
+        return self.centres[component] + (self.factors[component] * scaled[:, None]).sum(-1)
+
     def _whitened(self, points: Tensor) -> Tensor:
-        return (points - self.centres[:, None]) @ self._inverse_factors.mT
+        """(N, p) to (K, N, p), by one product for all the components."""
+        whitened = self._whitened_centres.addmm(
+            points - self.centres[0], self._inverse_factors.flatten(0, 1).T, beta=-1
+        )
+        return whitened.unflatten(1, self.centres.shape).transpose(0, 1)
+
+    @cached_property
+    def _whitened_centres(self) -> Tensor:
+        return (self._inverse_factors @ (self.centres - self.centres[0])[..., None]).flatten()
 
     @cached_property
     def _inverse_factors(self) -> Tensor:
         identity = torch.ones_like(self.centres[0]).diag()
-        return torch.linalg.solve_triangular(self.factors, identity, upper=False)
+        return torch.linalg.solve_triangular(self.factors, identity, upper=False).contiguous()
 
     @cached_property
     def _log_heights(self) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchbvm.numerics.isolation import SobolStreams
 from torchbvm.numerics.weighted import WeightedPoints, kish_size
 from torchbvm.samplers.contract import Evaluation, Sketch, Target
-from torchbvm.samplers.proposal import Proposal
+from torchbvm.samplers.proposal import Proposal, log_sum
 
 STREAMS = 32
 _FLATTENING = 0.8  # the proposal is fitted to this power of the target, since too wide costs less than too narrow
@@ -79,8 +79,7 @@ class Pool:
         """(N,): the density of all the proposals together, each counted as often as it was drawn from."""
         unseen = self.points[len(self._log_earlier) :]
         if len(unseen):
-            terms = [proposal.log_density(unseen) + math.log(count) for proposal, count in self.earlier]
-            earlier = torch.stack(terms).logsumexp(0) if terms else torch.full_like(unseen[:, 0], -math.inf)
+            earlier = log_sum(self.earlier, unseen) if self.earlier else torch.full_like(unseen[:, 0], -math.inf)
             self._log_earlier = torch.cat([self._log_earlier, earlier])
         return self._log_earlier.logaddexp(self._log_present + math.log(self.latest_count))
 

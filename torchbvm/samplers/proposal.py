@@ -1,6 +1,7 @@
 """The distribution that importance sampling draws from: a fitted core, and guards against what the fit has missed."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import scipy.special
@@ -74,7 +75,7 @@ class Proposal:
 
     def log_density(self, points: Tensor) -> Tensor:
         """(N, p) to (N,)."""
-        return in_chunks(self._log_density, points, entries=self._entries)
+        return log_sum([(self, 1)], points)
 
     def log_core(self, points: Tensor) -> Tensor:
         """(N, p) to (N,)."""
@@ -99,7 +100,7 @@ class Proposal:
 
     def rebalanced(self, points: Tensor, log_numerators: Tensor) -> "Proposal":
         """With shares that lower a variance, estimated as the sum of exp(``log_numerators``) / density."""
-        terms = in_chunks(self._log_terms, points, entries=self._entries)
+        terms = in_chunks(self._log_terms, points, entries=self.guard.centres.numel())
         parts, needs = terms.softmax(-1), (log_numerators - terms.logsumexp(-1)).softmax(0)
         start, least = torch.cat([self.shares[:2], self.shares[2] * self.guard.shares]), _least_shares(self.landmarks)
         parts, shares = parts / start, start
@@ -108,29 +109,37 @@ class Proposal:
             shares = (shares / shares.sum()).maximum(least)
         return self._with_shares(shares)
 
-    @property
-    def _entries(self) -> int:
-        return 2 * (len(self.core.shares) + len(self.guard.shares)) * len(self.landmarks.prior_centre)
-
     def _with_shares(self, shares: Tensor) -> "Proposal":
         """Those of the first two parts, then of each of the guard's components."""
         guarded = shares[2:].sum(0, keepdim=True)
         guard = replace(self.guard, shares=shares[2:] / guarded)
         return replace(self, guard=guard, shares=torch.cat([shares[:2], guarded]) / shares.sum())
 
-    def _log_density(self, points: Tensor) -> Tensor:
-        return self._log_terms(points).logsumexp(-1)
-
     def _log_terms(self, points: Tensor) -> Tensor:
         """(N, 2 + the guard's components): each density times its share."""
+        return torch.cat([self._log_fitted(points), self.guard.log_terms(points).T + self.shares[2].log()], -1)
+
+    def _log_fitted(self, points: Tensor) -> Tensor:
+        """(N, 2): the first two of those."""
         landmarks = self.landmarks
         warped, log_slopes = self.warp.forward(points)
         standardised = (points - landmarks.prior_centre) / landmarks.prior_scale
         log_prior = log_student(standardised.square(), 1, _GUARD_FREEDOM) - landmarks.prior_scale.log()
         redrawn = (self.core.log_marginals(warped) + log_prior - log_slopes).logsumexp(-1) - math.log(points.shape[-1])
-        fitted = torch.stack([self.core.log_density(warped), redrawn], -1) + log_slopes.sum(-1, keepdim=True)
-        log_shares = self.shares.log()
-        return torch.cat([fitted + log_shares[:2], self.guard.log_terms(points).T + log_shares[2]], -1)
+        fitted = torch.stack([self.core.log_density(warped), redrawn], -1)
+        return fitted + log_slopes.sum(-1, keepdim=True) + self.shares[:2].log()
+
+
+def log_sum(proposals: Sequence[tuple[Proposal, int]], points: Tensor) -> Tensor:
+    """(N,): the densities of refits of one proposal, each times its count. Their guards merge into one."""
+    shares = torch.stack([count * proposal.shares[2] * proposal.guard.shares for proposal, count in proposals]).sum(0)
+    guard = replace(proposals[0][0].guard, shares=shares)
+    terms = [in_chunks(guard.log_density, points, entries=guard.centres.numel())[:, None]]
+    for proposal, count in proposals:
+        terms.append(
+            in_chunks(proposal._log_fitted, points, entries=4 * proposal.core.centres.numel()) + math.log(count)
+        )
+    return torch.cat(terms, -1).logsumexp(-1)
 
 
 def _least_shares(landmarks: Landmarks) -> Tensor:
