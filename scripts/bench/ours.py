@@ -1,7 +1,6 @@
 """Our own measurements. Each runs in a process of its own, and each timing starts from a new model."""
 
 import gc
-import importlib
 import resource
 import sys
 import time
@@ -14,6 +13,7 @@ from unittest import mock
 
 import psutil
 import torch
+from arviz_stats.base import array_stats
 from gpytorch.models import ExactGP
 from untuned import UNTUNED
 from workloads import WORKLOADS, Model
@@ -21,20 +21,22 @@ from workloads import WORKLOADS, Model
 import torchbvm as bvm
 from bench.measure import EFFECTIVE_DRAWS, WARMING, Estimate, Result, repeated
 
-for library in ("arviz_stats.base", "pyro.infer"):  # torchbvm may import these as late as it can
-    importlib.import_module(library)
-
 _posterior = partial(bvm.posterior, progress=False)
 _diagnose = partial(bvm.diagnose, progress=False)
 
 
 def posterior(name: str, nuts: bool = False) -> Estimate:
-    """The run of median cost, by the default method or by one chain of NUTS."""
+    """The run of median cost, by the default method or by NUTS."""
+
+    chains = bvm.NUTS(draws=EFFECTIVE_DRAWS // bvm.NUTS.chains)
 
     def run(seed: int) -> Estimate:
-        method = bvm.NUTS(draws=EFFECTIVE_DRAWS, chains=1) if nuts else None
+        method = chains if nuts else None
         result, seconds = _timed(partial(_posterior, method=method, seed=seed), _model(name))
         ess = float(result.ess.min())
+        if nuts:  # by the same estimator as the peers' chains
+            draws = result.points.points.T.unflatten(1, (chains.chains, -1))
+            ess = float(array_stats.ess(draws.numpy(), method="mean").min())
         return Estimate(
             seconds=seconds * max(1.0, EFFECTIVE_DRAWS / ess),
             ess=ess,
@@ -43,7 +45,7 @@ def posterior(name: str, nuts: bool = False) -> Estimate:
             method=result.method,
         )
 
-    _posterior(Model(WARMING), method=bvm.NUTS(draws=100, chains=1) if nuts else None)
+    _posterior(Model(WARMING), method=bvm.NUTS(draws=32) if nuts else None)
     runs = sorted(repeated(run), key=lambda estimate: estimate["seconds"])
     return runs[len(runs) // 2]
 
