@@ -106,6 +106,16 @@ def test_botorch_is_never_imported():
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
+def test_the_compiler_is_never_imported():
+    """That takes several times as long as a small diagnosis."""
+    code = (
+        "import sys, torchbvm; from gpytorch.kernels import *; from tests.model.more_models import plain; "
+        "torchbvm.Problem(plain(RBFKernel() * PeriodicKernel() + SpectralMixtureKernel(2) + RQKernel())); "
+        "sys.exit('torch._dynamo' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
 def test_later_changes_to_the_model_do_not_reach_the_problem():
     model = MODELS["item_branch"]()
     problem, expected = bvm.Problem(model, fixed=["likelihood"]), reference_loglik(model)

@@ -4,6 +4,7 @@ At that level lazy tensors, caches and custom autograd functions have dissolved 
 batched and differentiated twice. Whatever does not depend on the input is computed once, here.
 """
 
+import functools
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -105,7 +106,9 @@ class _Recorder(TorchDispatchMode):
         parents = leaves((step_args, step_kwargs), Step)
         if self._fold and not parents:
             return result
-        step = Step(_REWRITES.get(func, func), step_args, dict(step_kwargs))
+        step = Step(_REWRITES.get(func) or _without_meta_kernel(func), step_args, dict(step_kwargs))
+        if func is aten.copy.default and _interchangeable(*args[:2]):
+            step = Step(aten.alias.default, step_args[1:2])
         varying = not self._varying.isdisjoint(parents)
         if func in _DECISIONS:
             self._guard(func, step, result)
@@ -176,6 +179,20 @@ class _EscapeDetector(TorchFunctionMode):
 def _took_default_dtype(result: Any, inputs: list[Tensor]) -> bool:
     floating = isinstance(result, Tensor) and result.is_floating_point()
     return floating and not any(tensor.is_floating_point() or tensor.is_complex() for tensor in inputs)
+
+
+@functools.cache
+def _without_meta_kernel(func: Any) -> Any:
+    """An in-place operation as a plain one and a copy. Functionalising many of them imports the compiler."""
+    name = func.overloadpacket.__name__
+    plain = getattr(aten, name[:-1], None) if name.endswith("_") else None
+    if plain is None or torch.Tag.pointwise not in func.tags:
+        return func
+    return lambda first, *args, **kwargs: first.copy_(plain(first, *args, **kwargs))
+
+
+def _interchangeable(destination: Tensor, source: Tensor) -> bool:
+    return (destination.shape, destination.dtype) == (source.shape, source.dtype) and source.is_contiguous()
 
 
 def _all(conditions: list[Tensor]) -> Tensor:
