@@ -1,4 +1,4 @@
-"""Simulation-based calibration: draw parameters from the prior, data from the parameters, and rank them in the posterior.
+"""Simulation-based calibration: draw parameters from the prior and data from them, then rank them in the posterior.
 
 Only if the posterior is right are the ranks uniform. The log likelihood is ranked too, because a method that ignored
 the data would pass on the parameters alone.

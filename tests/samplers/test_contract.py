@@ -170,3 +170,16 @@ def test_a_failed_factorisation_rejects_one_point(method):
     assert_within_errors(cut.log_evidence, cut.log_evidence_error, whole.log_evidence + math.log(0.7), 0.01)
     assert not cut.converged
     assert "singular" in cut.reason
+
+
+class IndefiniteKernel(FailingKernel):
+    """Fails with finite numbers, which leave finite nonsense in the factor."""
+
+    def forward(self, x1, x2, **options):
+        flipped = (self.lengthscale > self.limit) & (x1 == x1.max()) & (x2 == x2.max()).mT
+        return kernels.RBFKernel.forward(self, x1, x2, **options) - 1e6 * flipped
+
+
+def test_failures_in_the_bulk_are_noticed_with_a_free_mean():
+    limit = run(plain(n=40), None).quantile(0.7)[-1].exp().item()
+    assert "singular" in run(plain(scaled(IndefiniteKernel(limit)), n=40), None).reason

@@ -95,6 +95,7 @@ class PosteriorTarget(Target):
         root = torch.linalg.solve_triangular(factor.mT, self._identity, upper=True)
         centre = root @ (root.mT @ (gradient + self._prior_gradient)[..., None])
         offsets = (centre + root @ v[:, self._indices, None])[..., 0].nan_to_num(0.0, 0.0, 0.0)
+        offsets = offsets.masked_fill(value.isinf()[:, None], 0.0)  # or a failure would seem to lie far away
         u = v.index_copy(1, self._indices, self._origin + offsets)
         natural, log_slopes = self._density.space.forward(u)
         moves = (natural[:, self._indices] - self._natural_origin) / self._units
