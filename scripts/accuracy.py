@@ -69,7 +69,7 @@ def main() -> None:
     parser.add_argument("--problems", nargs="+", choices=[*GENERATED, *FROM_FILES])
     parser.add_argument("--priors", nargs="+", choices=PRIORS, default=PRIORS)
     parser.add_argument("--seeds", type=int, default=50)
-    parser.add_argument("--reference-draws", type=int, default=6400)
+    parser.add_argument("--reference-draws", type=int, default=16_000)
     parser.add_argument("--replicates", type=int, default=200, help="for `calibration`")
     options = parser.parse_args()
     if options.section == "calibration":

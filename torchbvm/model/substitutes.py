@@ -110,7 +110,7 @@ def _matern(kernel: Any, x1: Tensor, x2: Tensor, diag: bool = False, **params: A
     """The stock Matérn kernel in half as many passes over the matrix."""
     scale, centre = kernel.lengthscale / math.sqrt(2 * kernel.nu), x1.mean(-2, keepdim=True)
     squared = _distance((x1 - centre) / scale, (x2 - centre) / scale, diag, **{**params, "square_dist": True})
-    distance = squared.sqrt()
+    distance = squared * squared.rsqrt()  # quicker than sqrt
     decay = distance.neg().exp()
     if kernel.nu == 0.5:
         return decay
