@@ -27,6 +27,7 @@ METHODS = {
     "Grid": bvm.Grid(),
     "NUTS": bvm.NUTS(draws=64),
     "HMC": bvm.HMC(draws=64),
+    "BatchedHMC": bvm.BatchedHMC(draws=32),
 }
 
 

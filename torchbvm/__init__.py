@@ -2,7 +2,7 @@
 
 from torchbvm import diagnostics
 from torchbvm.diagnostics import Finding, Report, diagnose
-from torchbvm.errors import ArgumentError, Error, ModelError, TooLargeError
+from torchbvm.errors import ArgumentError, CheckpointError, Error, ModelError, TooLargeError
 from torchbvm.inference.compare import Comparison, compare
 from torchbvm.inference.information import Information, information
 from torchbvm.inference.mle import MLE, mle
@@ -10,15 +10,19 @@ from torchbvm.inference.posterior import Posterior, posterior
 from torchbvm.model.priors import Box
 from torchbvm.model.problem import Problem
 from torchbvm.samplers.grid import Grid
-from torchbvm.samplers.hamiltonian import HMC, NUTS
+from torchbvm.samplers.hamiltonian import HMC, NUTS, BatchedHMC
 from torchbvm.samplers.importance import Importance
+from torchbvm.studies.bootstrap import Bootstrap, bootstrap
 
 __all__ = [
     "HMC",
     "MLE",
     "NUTS",
     "ArgumentError",
+    "BatchedHMC",
+    "Bootstrap",
     "Box",
+    "CheckpointError",
     "Comparison",
     "Error",
     "Finding",
@@ -30,6 +34,7 @@ __all__ = [
     "Problem",
     "Report",
     "TooLargeError",
+    "bootstrap",
     "compare",
     "diagnose",
     "diagnostics",

@@ -17,6 +17,12 @@ class TooLargeError(Error):
     """The job would not fit in memory."""
 
 
-def require_count(name: str, value: object, minimum: int) -> None:
+class CheckpointError(Error):
+    """A checkpoint belongs to another study, or cannot be read or written."""
+
+
+def require_count(name: str, value: object, minimum: int, maximum: int | None = None) -> None:
     if isinstance(value, bool) or not isinstance(value, int) or value < minimum:
         raise ArgumentError(f"{name} must be an integer of at least {minimum}, not {value!r}.")
+    if maximum is not None and value > maximum:
+        raise TooLargeError(f"{name} is {value:,}, and the limit is {maximum:,}. Ask for fewer.")

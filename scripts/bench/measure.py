@@ -9,6 +9,7 @@ from workloads import Workload
 Result = TypeVar("Result")
 
 EFFECTIVE_DRAWS = 1000
+REFITS = 1000
 WARMING = Workload(30, 2, matern=True)  # solved first and untimed, so that no timing includes loading code
 
 

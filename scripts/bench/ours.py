@@ -19,23 +19,24 @@ from untuned import UNTUNED
 from workloads import WORKLOADS, Model
 
 import torchbvm as bvm
-from bench.measure import EFFECTIVE_DRAWS, WARMING, Estimate, Result, repeated
+from bench.measure import EFFECTIVE_DRAWS, REFITS, WARMING, Estimate, Result, repeated
+
+_CHAINS = {"nuts": bvm.NUTS, "batched": bvm.BatchedHMC}
 
 _posterior = partial(bvm.posterior, progress=False)
 _diagnose = partial(bvm.diagnose, progress=False)
 
 
-def posterior(name: str, nuts: bool = False) -> Estimate:
-    """The run of median cost, by the default method or by NUTS."""
-
-    chains = bvm.NUTS(draws=EFFECTIVE_DRAWS // bvm.NUTS.chains)
+def posterior(name: str, contender: str = "default") -> Estimate:
+    """The run of median cost."""
+    family = _CHAINS.get(contender)
+    method = family and family(draws=EFFECTIVE_DRAWS // family.chains)
 
     def run(seed: int) -> Estimate:
-        method = chains if nuts else None
         result, seconds = _timed(partial(_posterior, method=method, seed=seed), _model(name))
         ess = float(result.ess.min())
-        if nuts:  # by the same estimator as the peers' chains
-            draws = result.points.points.T.unflatten(1, (chains.chains, -1))
+        if method:  # by the same estimator as the peers' chains
+            draws = result.points.points.T.unflatten(1, (method.chains, -1))
             ess = float(array_stats.ess(draws.numpy(), method="mean").min())
         return Estimate(
             seconds=seconds * max(1.0, EFFECTIVE_DRAWS / ess),
@@ -45,7 +46,7 @@ def posterior(name: str, nuts: bool = False) -> Estimate:
             method=result.method,
         )
 
-    _posterior(Model(WARMING), method=bvm.NUTS(draws=32) if nuts else None)
+    _posterior(Model(WARMING), method=family and family(draws=32))
     runs = sorted(repeated(run), key=lambda estimate: estimate["seconds"])
     return runs[len(runs) // 2]
 
@@ -67,6 +68,13 @@ def diagnose(name: str) -> list[float]:
     _diagnose(Model(WARMING))
     pairs = repeated(lambda _: [_timed(verb, _model(name))[1] for verb in (_posterior, _diagnose)], seconds=15.0)
     return [median(column) for column in zip(*pairs, strict=True)]
+
+
+def bootstrap(name: str) -> float:
+    """Seconds from the model to the result, which includes the first fit and the posterior."""
+    bvm.bootstrap(Model(WARMING), 10, progress=False)
+    refit = partial(bvm.bootstrap, replicates=REFITS, progress=False)
+    return median(repeated(lambda seed: _timed(partial(refit, seed=seed), _model(name))[1]))
 
 
 def cholesky(name: str) -> list[float]:

@@ -8,7 +8,7 @@ from bench.measure import EFFECTIVE_DRAWS, Estimate
 from bench.tables import Row, print_table
 
 PEERS = {"numpyro": "numpyro_nuts", "nutpie": "pymc_nutpie", "cmdstan": "cmdstan", "recipe": "pyro_recipe"}
-CONTENDERS = ("default", "nuts", *PEERS)
+CONTENDERS = ("default", "nuts", "batched", *PEERS)
 
 # A shorter warm-up leaves the dense mass matrices poor, and a longer one does not repay its cost.
 WARMUP = 200
@@ -37,7 +37,7 @@ def race(workloads: Sequence[str], contenders: Sequence[str], effort: float) -> 
 
 def _run(contender: str, workload: str, effort: float) -> Estimate | str | None:
     if contender not in PEERS:
-        return isolated("ours.posterior", workload, contender == "nuts")
+        return isolated("ours.posterior", workload, contender)
     warmup, draws = (RECIPE_WARMUP, RECIPE_DRAWS) if contender == "recipe" else (WARMUP, DRAWS)
     return isolated("theirs.posterior", PEERS[contender], workload, warmup, max(10, round(effort * draws[workload])))
 

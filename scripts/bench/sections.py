@@ -7,6 +7,7 @@ from untuned import UNTUNED
 from workloads import WORKLOADS
 
 from bench.isolation import isolated
+from bench.measure import REFITS
 from bench.tables import Row, print_table
 
 
@@ -57,6 +58,13 @@ def _memory(name: str) -> Row | None:
     return {"n": n, "d": d, "p": p, "peak MiB": peak / 2**20, "peak / (p + d) n² doubles": peak / (8 * (p + d) * n**2)}
 
 
+def _bootstrap(name: str) -> Row | None:
+    ours, theirs = isolated("ours.bootstrap", name), isolated("theirs.bootstrap", name)
+    if ours is None or theirs is None:
+        return None
+    return {"bootstrap s": ours, "loop of fit_gpytorch_mll s": theirs, "speed-up": theirs / ours}
+
+
 def _untuned(name: str) -> Row | None:
     return isolated("ours.stages", name)
 
@@ -67,5 +75,6 @@ SECTIONS = {
     "cores": Section("The default posterior on two cores", _cores),
     "cholesky": Section("The default posterior's time in the Cholesky factorisation", _cholesky),
     "memory": Section("Peak memory of diagnose, above the baseline", _memory, ("big", "n2000")),
+    "bootstrap": Section(f"A bootstrap of {REFITS:,} refits", _bootstrap, ("small", "mid", "ard"), needs_peer=True),
     "untuned": Section("Models that were not tuned to, stage by stage", _untuned, tuple(UNTUNED)),
 }

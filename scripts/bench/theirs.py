@@ -8,7 +8,9 @@ from arviz_stats.base import array_stats
 from peers import NotInstalledError
 from workloads import WORKLOADS
 
-from bench.measure import EFFECTIVE_DRAWS, WARMING, Estimate, repeated
+from bench.measure import EFFECTIVE_DRAWS, REFITS, WARMING, Estimate, repeated
+
+TIMED_REFITS = 50
 
 
 def posterior(module: str, workload: str, warmup: int, draws: int) -> Estimate | str:
@@ -33,3 +35,11 @@ def point_estimate(workload: str) -> float:
 
     fit(WARMING)
     return statistics.median(repeated(lambda _: fit(WORKLOADS[workload])[1]))
+
+
+def bootstrap(workload: str) -> float:
+    """Seconds for a loop of BoTorch's fits, scaled up from a few."""
+    from peers.botorch_fit import refit_seconds
+
+    refit_seconds(WARMING, 2)
+    return refit_seconds(WORKLOADS[workload], TIMED_REFITS) * REFITS / TIMED_REFITS

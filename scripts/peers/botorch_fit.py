@@ -1,5 +1,6 @@
 """BoTorch's point estimate: L-BFGS-B from one start, with no error bars."""
 
+import copy
 import time
 
 import numpy as np
@@ -30,3 +31,20 @@ def fit(workload: Workload) -> tuple[np.ndarray, float]:
         kernel.base_kernel.lengthscale.log(),
     )
     return torch.cat([part.detach().flatten() for part in parts]).numpy(), seconds
+
+
+def refit_seconds(workload: Workload, count: int) -> float:
+    """For this many refits to data drawn from the fitted model, each starting at the fit. The fit itself is untimed."""
+    model = BoTorchModel(workload)
+    objective = ExactMarginalLogLikelihood(model.likelihood, model)
+    fit_gpytorch_mll(objective)
+    fitted = copy.deepcopy(model.train().state_dict())
+    torch.manual_seed(0)
+    with torch.no_grad():
+        targets = model.likelihood(model(*model.train_inputs)).sample(torch.Size([count]))
+    start = time.perf_counter()
+    for y in targets:
+        model.load_state_dict(fitted)
+        model.set_train_data(targets=y)
+        fit_gpytorch_mll(objective)
+    return time.perf_counter() - start

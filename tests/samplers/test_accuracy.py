@@ -42,8 +42,8 @@ def test_the_default_agrees_with_nuts_in_more_dimensions(name, prior):
 
 @pytest.mark.parametrize(
     "method",
-    [None, bvm.Grid(0.05), bvm.NUTS(32, chains=4), bvm.HMC(32, chains=4)],
-    ids=["Importance", "Grid", "NUTS", "HMC"],
+    [None, bvm.Grid(0.05), bvm.NUTS(32, chains=4), bvm.HMC(32, chains=4), bvm.BatchedHMC(32, 8, 8)],
+    ids=["Importance", "Grid", "NUTS", "HMC", "BatchedHMC"],
 )
 def test_simulation_based_calibration(method):
     assert min(uniformity(torch.stack([ranks(method, seed) for seed in range(25)]))) > 1e-3

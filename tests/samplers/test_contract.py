@@ -22,13 +22,16 @@ METHODS = {
     "Importance": bvm.Importance(),
     "NUTS": bvm.NUTS(draws=100),
     "HMC": bvm.HMC(draws=100),
+    "BatchedHMC": bvm.BatchedHMC(),
 }
 QUICK = METHODS | {
     "Grid": bvm.Grid(1e-2),
     "Importance": bvm.Importance(100),
     "NUTS": bvm.NUTS(32, chains=2, warmup=4),
     "HMC": bvm.HMC(32, chains=2, warmup=4),
+    "BatchedHMC": bvm.BatchedHMC(32, chains=2, warmup=4),
 }
+NAMED = [name for name in METHODS if name != "default"]
 SHAPE, RATE = 3.0, 2.0
 
 
@@ -136,7 +139,7 @@ def test_a_seed_decides_everything_and_nothing_else_changes(method):
     assert first.mean.equal(other.mean) == (method == "Grid")
 
 
-@pytest.mark.parametrize("method", ["Grid", "Importance", "NUTS", "HMC"])
+@pytest.mark.parametrize("method", NAMED)
 def test_the_surroundings_change_nothing(method):
     model = plain()
     usual = run(bvm.Problem(model, fixed="likelihood"), QUICK[method])
@@ -158,7 +161,7 @@ class FailingKernel(kernels.RBFKernel):
         return super().forward(x1, x2, **options) * torch.where(self.lengthscale > self.limit, -math.inf, 1.0)
 
 
-@pytest.mark.parametrize("method", ["Grid", "Importance", "NUTS", "HMC"])
+@pytest.mark.parametrize("method", NAMED)
 def test_a_failed_factorisation_rejects_one_point(method):
     def problem(kernel):
         return bvm.Problem(plain(scaled(kernel), n=40), fixed=["likelihood", "mean_module"])

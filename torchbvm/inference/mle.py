@@ -4,19 +4,17 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from torchbvm.inference.memory import remembered
 from torchbvm.inference.search import Search, climb, likelihood_optima
+from torchbvm.inference.summits import Summits, summits
 from torchbvm.model.problem import Problem, as_problem
 from torchbvm.numerics.isolation import autograd_available
 from torchbvm.numerics.maximiser import Maxima, maximise
 
 # All in log likelihood.
 _EXACTLY, _PRECISELY = 1e-17, 1e-9  # 5e-9 and 5e-5 standard errors
-_TIE = 1e-7
-_NO_EFFECT = 1e-3
 _SAME_HEIGHT = 2e-3  # as closely as the search finds a height
 _WITHIN_REACH = 4.0  # of the best, for an optimum to affect a verdict
 
@@ -81,41 +79,25 @@ def at_least_as_good(estimate: MLE, theta: Tensor, log_likelihood: Tensor) -> ML
 
 
 def finish(search: Search, optima: Maxima) -> MLE:
-    """Takes the best of the rough optima to full precision, and onto any edge that it is creeping towards."""
-    problem, region = search.problem, search.region
-    edges = torch.stack([region.lower, region.upper])
-    moved = torch.ones_like(region.lower).diag().bool()
+    """The best of the rough optima, at full precision."""
+    problem = search.problem
     tolerance = _EXACTLY if search.likelihood.entries <= _CHEAP_ENTRIES else _PRECISELY
     optima = _with_rivals_settled(search, optima)
-    starts = optima.x[:1]
-    for _ in range(len(problem.names) + 1):
-        best = maximise(search.objective, starts, region, tolerance)
-        x = best.x[0]
-        probes = torch.where(moved, edges[:, None], x).flatten(0, 1)
-        drops = best.value - search.likelihood.value(probes).view(2, -1)
-        # A parameter that is as good at both of its edges has no effect, which is not the same as a boundary maximum.
-        inert = (drops.abs() < _NO_EFFECT).all(0)
-        better = (drops < _TIE) & ~inert & (edges != x)
-        if not better.any():
-            break
-        starts = probes[drops.where(better, torch.inf).argmin()][None]
-    on_edge, priors = edges == x, problem.priors
-    natural = torch.where(on_edge[0], priors.search_box[0], search.space.to_natural(x))
-    natural = torch.where(on_edge[1], priors.search_box[1], natural)
+    best = Summits(*(field[0] for field in summits(search, optima.x[:1], tolerance)))
     others = optima.select(slice(1, None))
-    others = others.select(others.converged & (others.value < best.value - _SAME_HEIGHT))
+    others = others.select(others.converged & (others.value < best.log_likelihood - _SAME_HEIGHT))
     return MLE(
         problem=problem,
-        theta=problem.from_natural(natural),
-        natural=natural,
-        log_likelihood=best.value[0],
-        at_boundary=on_edge.any(0) & ~inert,
-        diverging=(on_edge & priors.invented & priors.constraints.isinf()).any(0) & ~inert,
-        converged=bool(best.converged[0]),
+        theta=problem.from_natural(best.natural),
+        natural=best.natural,
+        log_likelihood=best.log_likelihood,
+        at_boundary=best.at_boundary,
+        diverging=best.diverging,
+        converged=bool(best.converged),
         error=math.sqrt(2 * tolerance),
         other_optima=tuple(map(Optimum, problem.from_natural(search.space.to_natural(others.x)), others.value)),
-        inert=inert,
-        edge_drops=drops,
+        inert=best.inert,
+        edge_drops=best.edge_drops,
     )
 
 

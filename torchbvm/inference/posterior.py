@@ -84,8 +84,8 @@ def posterior(problem: Any, method: Method | None = None, seed: int = 0, progres
     """The posterior of a model's or a `Problem`'s hyperparameters.
 
     Args:
-        method: `Importance`, `Grid`, `NUTS` or `HMC`. By default they are tried from the cheapest on, each starting
-            from what the one before has learned, until one passes its checks.
+        method: `Importance`, `Grid`, `NUTS`, `HMC` or `BatchedHMC`. By default the first three are tried from the
+            cheapest on, each starting from what the one before has learned, until one passes its checks.
     """
     generator = new_generator(seed)
     if not isinstance(method, Method | None):

@@ -1,7 +1,6 @@
 """Find the local maxima of a likelihood, from several starts at once."""
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -10,11 +9,9 @@ from torchbvm.errors import ModelError
 from torchbvm.inference.memory import remembered
 from torchbvm.model.problem import Problem
 from torchbvm.numerics.likelihood import Likelihood
-from torchbvm.numerics.maximiser import Maxima, Region, Slope, maximise
+from torchbvm.numerics.maximiser import Maxima, Objective, Redundant, Region, Slope, maximise
 
-Objective = Callable[[Tensor, Tensor], Slope]
-
-_ROUGHLY = 1e-3  # in log likelihood
+ROUGHLY = 1e-3  # in log likelihood
 _SAME_PEAK = 3.0  # squared standard errors
 _WORTH_KNOWING = 8.0  # how far below the best a new optimum may lie and still prompt more starts
 _ROUNDS = 4
@@ -30,18 +27,23 @@ class Search:
         lower, upper = self.space.from_natural(problem.priors.search_box)
         self.region = Region(lower, upper, problem.scales.step.minimum(0.5 * (upper - lower)))
 
-    def objective(self, x: Tensor, _: Tensor) -> Slope:
-        return self.likelihood.slope(x, 1e-6 * self.region.scale)
+    def objective(self, x: Tensor, data: Tensor) -> Slope:
+        """``data`` (B,) matters only if the likelihood has several data sets."""
+        return self.likelihood.slope(x, 1e-6 * self.region.scale, data if len(self.likelihood.columns) > 1 else None)
+
+    def maximise(self, starts: Tensor, data: Tensor, tolerance: float, redundant: Redundant | None = None) -> Maxima:
+        """Climbs from each start (B, p), on its own data set (B,)."""
+
+        def objective(x: Tensor, rows: Tensor) -> Slope:
+            return self.objective(x, data[rows])
+
+        return maximise(objective, starts, self.region, tolerance, redundant=redundant)
 
     def optima(self) -> Maxima:
         """Distinct rough maxima, the best first. Rounds of starts go on while they find something new."""
         # Small data sets have more optima, and their extra starts are nearly free.
         per_round = 12 if self.likelihood.entries <= 80**2 else 6 if self.likelihood.entries <= 140**2 else 2
-        scales = self.problem.scales
-        spread = self._inside(scales.starts(8 * per_round * _ROUNDS))
-        # The user's values, typical ones, and the two usual rivals: wiggly without noise, and nothing but noise.
-        chosen = self._inside(torch.stack([self.problem.live.parameters.current, scales.typical]))
-        chosen = torch.cat([chosen, spread.amin(0, keepdim=True), spread.amax(0, keepdim=True)])
+        chosen, spread = self.starts(8 * per_round * _ROUNDS)
         found = None
         for candidates in spread.unflatten(0, (_ROUNDS, per_round, -1)):
             best = self.likelihood.value(candidates.flatten(0, 1)).view(per_round, -1).argmax(1)
@@ -57,6 +59,14 @@ class Search:
                 "for these inputs; if the noise is fixed or tiny, raise it, or remove repeated inputs."
             )
         return found
+
+    def starts(self, count: int) -> tuple[Tensor, Tensor]:
+        """Four points (4, p) that are always worth a climb, and others (count, p) spread over the plausible ranges."""
+        scales = self.problem.scales
+        spread = self._inside(scales.starts(count))
+        # The user's values, typical ones, and the two usual rivals: wiggly without noise, and nothing but noise.
+        chosen = self._inside(torch.stack([self.problem.live.parameters.current, scales.typical]))
+        return torch.cat([chosen, spread.amin(0, keepdim=True), spread.amax(0, keepdim=True)]), spread
 
     def _inside(self, natural: Tensor) -> Tensor:
         return self.space.from_natural(natural.clamp(*self.problem.priors.search_box))
@@ -77,17 +87,21 @@ def climb(objective: Objective, starts: Tensor, region: Region, known: Maxima | 
     def redundant(x: Tensor, slope: Slope) -> Tensor:
         return _shadowed(*with_known(x, slope.value, slope.curvature))[: len(x)]
 
-    found = Maxima(*with_known(*maximise(objective, starts, region, _ROUGHLY, redundant=redundant)))
+    found = Maxima(*with_known(*maximise(objective, starts, region, ROUGHLY, redundant=redundant)))
     found = found.select(found.value.isfinite() & ~_shadowed(*found[:3]))
     return found.select(found.value.argsort(descending=True)[:_KEPT])
 
 
+def on_same_peak(offsets: Tensor, here: Tensor, there: Tensor) -> Tensor:
+    """(...): whether points these ``offsets`` (..., p) apart are close, by the curvature (..., p, p) at both."""
+    one, other = (torch.einsum("...i,...ij,...j->...", offsets, curvature, offsets) for curvature in (here, there))
+    return one.maximum(other) < _SAME_PEAK
+
+
 def _shadowed(x: Tensor, value: Tensor, curvature: Tensor) -> Tensor:
-    """(B,): whether a better point lies on the same peak, as judged by the curvature at both."""
-    offsets = x - x[:, None]
-    distances = ((offsets @ curvature) * offsets).sum(-1)
+    """(B,): whether a better point lies on the same peak."""
     rank = value.argsort(descending=True, stable=True).argsort()
-    return ((distances.maximum(distances.T) < _SAME_PEAK) & (rank < rank[:, None])).any(1)
+    return (on_same_peak(x - x[:, None], curvature, curvature[:, None]) & (rank < rank[:, None])).any(1)
 
 
 def _contenders(found: Maxima) -> int:

@@ -42,6 +42,10 @@ class Observations:
         rows = self._vector(self.flatten(values), self._batch, 0.0)
         return rows.T.unsqueeze(0) if self.shared else rows.unsqueeze(-1)
 
+    def without_gaps(self, columns: Tensor) -> Tensor:
+        """Simulated columns (..., b, n, k), with the zeros that stand for missing targets."""
+        return columns if self._present is None else columns * self._present[..., None]
+
     def as_blocks(self, matrix: Tensor) -> Tensor:
         """A covariance of all the targets to that of the observed ones, (b, n, n)."""
         matrix = matrix.expand(*self._blocks, -1, -1).reshape(-1, self._size, self._size)

@@ -55,8 +55,10 @@ class Problem:
             raise ArgumentError(f'Unknown likelihood {likelihood!r}. The only one is "ml".')
         if not isinstance(prior, Mapping | None):
             raise ArgumentError('prior= takes a dictionary, such as {"likelihood.noise": torchbvm.Box(1e-4, 1)}.')
-        self.live = live = LiveModel(model, _names(fixed), _device(device))
+        fixed = list(_names(fixed))
+        self.live = live = LiveModel(model, fixed, _device(device))
         self._original = isolated_copy(model)
+        self._options = coordinates, dict(prior or {}), fixed, likelihood, device
         live.share_random_features(self._original)
         self.names = tuple(live.parameters.names)
         self.device = live.parameters.current.device
@@ -139,6 +141,10 @@ class Problem:
         natural = self.to_natural(theta)
         flat = natural.reshape(-1, len(self.names))
         return (function(flat) if len(flat) else flat.sum(-1)).reshape(natural.shape[:-1])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A recording cannot be pickled, so another process makes its own."""
+        return Problem, (self._original, *self._options)
 
     def __repr__(self) -> str:
         return (

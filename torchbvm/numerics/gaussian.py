@@ -48,11 +48,15 @@ class Gaussian:
     @cached_property
     def log_density(self) -> Tensor:
         """(B,), and -inf for an item whose covariance is not positive definite."""
+        return self.grouped_log_density(1)[:, 0]
+
+    def grouped_log_density(self, groups: int) -> Tensor:
+        """(B, groups): the same for each of several data sets, whose columns stand side by side."""
         blocks, size = self.factor.shape[1:3]
-        half_log_determinant = self.factor.diagonal(0, -2, -1).log().sum((1, 2))
-        constant = 0.5 * blocks * size * math.log(2 * math.pi)
-        value = -0.5 * self._whitened.square().sum((1, 2, 3)) - self.replicates * (half_log_determinant + constant)
-        return value.masked_fill(self._failure.any(1) | ~value.isfinite(), -math.inf)
+        normaliser = self.factor.diagonal(0, -2, -1).log().sum((1, 2)) + 0.5 * blocks * size * math.log(2 * math.pi)
+        squares = self._whitened.unflatten(-1, (groups, -1)).square().sum((1, 2, 4))
+        value = -0.5 * squares - self.replicates // groups * normaliser[:, None]
+        return value.masked_fill(self._failure.any(1, keepdim=True) | ~value.isfinite(), -math.inf)
 
     @cached_property
     def weights(self) -> Tensor:

@@ -42,6 +42,17 @@ class Likelihood:
         """(B,), with no graph attached."""
         return self._chunked(torch.no_grad()(self._value), x, data) if len(x) else x.new_empty(0)
 
+    def table(self, x: Tensor) -> Tensor:
+        """(B, data sets): the value of every observed data set at every point, from B factorisations."""
+        count, blocks, size, width = self.columns.shape
+        side_by_side = self.columns.permute(1, 2, 0, 3).flatten(2)
+
+        @torch.no_grad()
+        def chunk(x: Tensor) -> Tensor:
+            return Gaussian(self.moments(x), side_by_side, count * width, overwrite=True).grouped_log_density(count)
+
+        return in_chunks(chunk, x, entries=blocks * size * max(size, count * width))
+
     def differentiable_value(self, x: Tensor) -> Tensor:
         """(B,), open to autograd and ``torch.func`` to any order."""
         return self._chunked(self._value, x, None, threads=False)

@@ -19,6 +19,10 @@ class Slope(NamedTuple):
     curvature: Tensor  # (B, p, p), positive semi-definite
 
 
+Objective = Callable[[Tensor, Tensor], Slope]  # of points (B, p), and of the items (B,) that they belong to
+Redundant = Callable[[Tensor, Slope], Tensor]  # from every item's point and slope to the items to abandon (B,)
+
+
 class Maxima(NamedTuple):
     x: Tensor  # (B, p)
     value: Tensor  # (B,), -inf where the start could not be evaluated
@@ -42,17 +46,14 @@ class Region:
 
 
 def maximise(
-    objective: Callable[[Tensor, Tensor], Slope],
+    objective: Objective,
     start: Tensor,
     region: Region,
     tolerance: float,
     max_steps: int = 150,
-    redundant: Callable[[Tensor, Slope], Tensor] | None = None,
+    redundant: Redundant | None = None,
 ) -> Maxima:
-    """Climb from each row of ``start`` (B, p) until a step promises less than ``tolerance``.
-
-    ``objective(x, rows)`` is told which items its points belong to. ``redundant`` may mark items to abandon.
-    """
+    """Climb from each row of ``start`` (B, p) until a step promises less than ``tolerance``."""
     x = region.clamp(start)
     state = _evaluate(objective, x, torch.arange(len(x), device=x.device))
     radius = torch.full_like(state.value, _FIRST_RADIUS)
@@ -83,7 +84,7 @@ def maximise(
     return Maxima(x, state.value, state.curvature, state.value.isfinite() & (remaining < _CLOSE_ENOUGH))
 
 
-def _evaluate(objective: Callable[[Tensor, Tensor], Slope], x: Tensor, rows: Tensor) -> Slope:
+def _evaluate(objective: Objective, x: Tensor, rows: Tensor) -> Slope:
     value, gradient, curvature = objective(x, rows)
     failed = ~(value + gradient.sum(-1) + curvature.sum((-2, -1))).isfinite()
     return Slope(

@@ -1,0 +1,156 @@
+"""Executors and checkpoints change where and when replicates are computed, never what they are."""
+
+import functools
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+
+import pytest
+import torch
+from gpytorch import priors
+
+import torchbvm as bvm
+from tests.studies.test_bootstrap import run, small_model
+from torchbvm.studies import bootstrap as module
+
+REPLICATES, CHUNK = 60, 2
+
+
+def study(model=None, replicates=REPLICATES, **options):
+    return run(model or small_model(), replicates, **{"chunk_size": CHUNK} | options)
+
+
+usual = functools.cache(study)
+
+
+def assert_usual(result):
+    assert result.theta.equal(usual().theta)
+    assert result.log_likelihood.equal(usual().log_likelihood)
+
+
+def chunks(folder):
+    return list(folder.glob("replicates-*.safetensors"))
+
+
+def wait_for_chunks(folder, still_running):
+    while len(chunks(folder)) < 2:
+        assert still_running()
+        time.sleep(0.01)
+
+
+@pytest.fixture
+def computed(monkeypatch):
+    """The indices of the replicates that this process computes."""
+    seen, simulated = [], module.simulated
+
+    def spy(problem, truth, seed, indices):
+        seen.extend(indices)
+        return simulated(problem, truth, seed, indices)
+
+    usual()
+    monkeypatch.setattr(module, "simulated", spy)
+    return seen
+
+
+def test_threads():
+    with ThreadPoolExecutor(3) as executor:
+        assert_usual(study(executor=executor))
+
+
+def test_processes():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
+        result = study(replicates=4, executor=executor)
+        assert result.theta.equal(usual().theta[:4])
+        model = small_model()
+        model.covar_module.register_prior("prior", priors.GammaPrior(2.0, 1.0), lambda kernel: kernel.outputscale)
+        with pytest.raises(bvm.ArgumentError, match="cannot be sent to another process"):
+            study(model, executor=executor)
+
+
+def test_a_dask_cluster_that_loses_a_worker(tmp_path):
+    from distributed import Client, LocalCluster
+
+    options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    with LocalCluster(**options) as cluster, Client(cluster) as client, ThreadPoolExecutor(1) as background:
+        victim = next(iter(client.run(os.getpid).values()))
+        running = background.submit(study, executor=client.get_executor(), checkpoint=tmp_path)
+        wait_for_chunks(tmp_path, lambda: not running.done())
+        os.kill(victim, signal.SIGKILL)
+        assert len(chunks(tmp_path)) < REPLICATES // CHUNK
+        assert_usual(running.result(timeout=300))
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_a_study_resumes(ending, tmp_path, computed):
+    code = (
+        "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler); "
+        "from tests.studies.test_runner import study; study(checkpoint=sys.argv[1])"
+    )
+    with subprocess.Popen([sys.executable, "-c", code, tmp_path], stderr=subprocess.DEVNULL) as process:
+        wait_for_chunks(tmp_path, lambda: process.poll() is None)
+        process.send_signal(ending)
+    kept = CHUNK * len(chunks(tmp_path))
+    assert_usual(study(checkpoint=tmp_path))
+    assert computed == list(range(kept, REPLICATES)) != []
+
+
+def test_a_failure_cancels_what_has_not_started(monkeypatch):
+    started = []
+
+    def interrupted(*arguments):
+        started.append(arguments)
+        time.sleep(0.05)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(module, "simulated", interrupted)
+    with ThreadPoolExecutor(1) as executor, pytest.raises(KeyboardInterrupt):
+        study(executor=executor)
+    assert len(started) < REPLICATES // CHUNK
+
+
+def test_chunks_may_be_missing_overlap_or_change_size(tmp_path, computed):
+    first = study(replicates=8, checkpoint=tmp_path)
+    (tmp_path / "replicates-2.safetensors").unlink()
+    (tmp_path / "replicates-6.safetensors").unlink()
+    (tmp_path / "replicates-5.safetensors").write_bytes((tmp_path / "replicates-4.safetensors").read_bytes())
+    torch.testing.assert_close(study(replicates=8, checkpoint=tmp_path, chunk_size=3).theta, first.theta)
+    assert computed[8:] == [2, 3, 6, 7]
+
+
+def with_other_targets():
+    model = small_model()
+    model.train_targets[3] += 0.01
+    return model
+
+
+@pytest.mark.parametrize(
+    ("options", "difference"),
+    [
+        (lambda: {"seed": 1}, r"seed \(0 there, 1 here\)"),
+        (lambda: {"replicates": 6}, r"replicates \(4 there, 6 here\)"),
+        (lambda: {"model": bvm.Problem(small_model(), fixed="covar_module.outputscale")}, "parameters"),
+        (lambda: {"model": with_other_targets()}, "model or data"),
+        (lambda: {"model": bvm.Problem(small_model(), prior={"covar_module": bvm.Box(0.01, 50.0)})}, "bounds"),
+    ],
+)
+def test_another_studys_checkpoint_is_refused_and_kept(options, difference, tmp_path):
+    study(replicates=4, checkpoint=tmp_path)
+    files = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(bvm.CheckpointError, match=f"{tmp_path.name} belongs to another study.* its {difference}"):
+        study(**{"replicates": 4, "checkpoint": tmp_path} | options())
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == files
+
+
+def test_a_damaged_checkpoint_is_named(tmp_path):
+    study(replicates=4, checkpoint=tmp_path)
+    damaged = tmp_path / "replicates-2.safetensors"
+    damaged.write_bytes(damaged.read_bytes()[:-9])
+    with pytest.raises(bvm.CheckpointError, match=r"replicates-2\.safetensors.*Delete that file"):
+        study(replicates=4, checkpoint=tmp_path)
+    (tmp_path / "study.safetensors").unlink()
+    with pytest.raises(bvm.CheckpointError, match="has lost its study"):
+        study(replicates=4, checkpoint=tmp_path)

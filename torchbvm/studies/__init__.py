@@ -1,0 +1,1 @@
+"""The analysis repeated over simulated data sets, as batches."""
