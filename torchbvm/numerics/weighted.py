@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -30,6 +30,7 @@ class WeightedPoints:
     log_density: Tensor  # (N,)
     log_weights: Tensor  # (1 + R, N)
     random: bool  # whether the points are random, and the other rows a jackknife
+    unseen: float = 0.0  # the variance allowed for mass that no point has found, as a multiple of the scatter's
 
     @staticmethod
     def jackknifed(points: Tensor, log_density: Tensor, log_weights: Tensor, groups: Tensor) -> "WeightedPoints":
@@ -45,7 +46,9 @@ class WeightedPoints:
 
     def without_empty_points(self) -> "WeightedPoints":
         kept = self.log_density.isfinite()
-        return WeightedPoints(self.points[kept], self.log_density[kept], self.log_weights[:, kept], self.random)
+        return replace(
+            self, points=self.points[kept], log_density=self.log_density[kept], log_weights=self.log_weights[:, kept]
+        )
 
     @cached_property
     def log_totals(self) -> Tensor:
@@ -107,7 +110,7 @@ class WeightedPoints:
     def error_from(self, deviations: Tensor) -> Tensor:
         """(R, ...) to (...)."""
         inflation = len(deviations) - 1 if self.random else 1
-        return (inflation * deviations.square().mean(0)).sqrt()
+        return (inflation * (1 + self.unseen) * deviations.square().mean(0)).sqrt()
 
     def per_weighting(self, statistic: Callable[[Tensor], Tensor]) -> Tensor:
         """``statistic(rows)`` over all 1 + R row indices, in pieces small enough to hold (rows, N, p) arrays."""

@@ -20,6 +20,7 @@ from torchbvm.samplers.pool import STREAMS, Pool
 from torchbvm.samplers.proposal import Proposal
 
 _LARGEST_PARETO_K = 0.7
+_LARGEST_DISAGREEMENT = 2.5  # in errors of the last round, which is part of what it is compared with
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,6 @@ def _objection(pool: Pool, latest: WeightedPoints) -> str | None:
     if (shape := pareto_k(latest.log_weights[0])) > _LARGEST_PARETO_K:
         return f"its weights have a heavy tail (Pareto k = {shape:.2f})"
     mean, error = latest.estimate(latest.means)
-    if pool.earlier and ((pool.pooled_mean() - mean).abs() > 3 * error).any():
+    if pool.earlier and ((pool.pooled_mean() - mean).abs() > _LARGEST_DISAGREEMENT * error).any():
         return "its last round disagrees with the earlier ones"
     return None

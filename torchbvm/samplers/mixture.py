@@ -45,9 +45,13 @@ class Mixture:
         distances = self._whitened(points).norm(dim=-1).gather(0, parents[None]).T
         # Not all the way, or in many dimensions it would capture that one point alone.
         centres = self.centres[parents].lerp(points, (2 / distances).clamp_max(1))
-        shares = torch.cat([self.shares, 0.3 * self.shares[parents]])
-        factors = torch.cat([self.factors, self.factors[parents]])
-        return Mixture(torch.cat([self.centres, centres]), factors, shares / shares.sum(), self.freedom)
+        return self.joined(Mixture(centres, self.factors[parents], self.shares[parents], self.freedom), 0.3)
+
+    def joined(self, other: "Mixture", weight: float) -> "Mixture":
+        """With the other's components too, their shares multiplied by ``weight``."""
+        centres, factors = torch.cat([self.centres, other.centres]), torch.cat([self.factors, other.factors])
+        shares = torch.cat([self.shares, weight * other.shares])
+        return Mixture(centres, factors, shares / shares.sum(), self.freedom)
 
     def transform(self, choice: Tensor, radial: Tensor, normal: Tensor) -> Tensor:
         """Draws (N, p), from two uniform variates (N,) and standard normal ones (N, p)."""

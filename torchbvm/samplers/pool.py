@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from torchbvm.samplers.proposal import Proposal, log_sum
 
 STREAMS = 32
 _FLATTENING = 0.8  # the proposal is fitted to this power of the target, since too wide costs less than too narrow
+_GOOD_EFFICIENCY, _BROAD_SHARE = 0.5, 0.8
 
 
 class Pool:
@@ -25,6 +27,8 @@ class Pool:
         self._log_target = self._log_slope = self._log_earlier = self._log_present = self.points[:, 0]
         self.latest_count = 0
         self.earlier: list[tuple[Proposal, int]] = []
+        # From 0 to 1. The worse the fits have been, the likelier that they miss a thin, far part that moves a mean.
+        self._poorness = 0.0
         self._begin(proposal)
 
     def extend(self, count: int, report: Callable[[int], object]) -> None:
@@ -45,7 +49,8 @@ class Pool:
         log_target = self._log_target[rows]
         streams = torch.arange(self.latest_count, device=theta.device) % STREAMS
         log_weights = log_target - self._log_present[rows]
-        return WeightedPoints.jackknifed(theta, log_target - log_slope, log_weights, streams).without_empty_points()
+        points = WeightedPoints.jackknifed(theta, log_target - log_slope, log_weights, streams).without_empty_points()
+        return replace(points, unseen=self._poorness)
 
     def pooled_mean(self) -> Tensor:
         """(p,), of theta, from every point."""
@@ -58,16 +63,26 @@ class Pool:
 
     def refit(self) -> None:
         log_pooled = self._log_pooled()
-        # A point's term in the variance that the present proposal has, by the pool's estimate.
-        gaps = self.points[(2 * self._log_target - log_pooled - self._log_present).topk(3).indices]
-        refitted = self._proposal.refitted(self.points, self._training_weights(log_pooled, _FLATTENING), gaps)
-        refitted = refitted.rebalanced(self.points, 2 * self._log_target - log_pooled + self._log_leverage(log_pooled))
+        log_target, log_leverage = self._log_target, self._log_leverage(log_pooled)
+        # Over a proposal's density, this is a point's term in the variance of the worst mean.
+        log_numerators = 2 * log_target - log_pooled + log_leverage
+        gaps = self.points[(log_numerators - self._log_present).topk(3).indices]
+        weights = self._training_weights(log_pooled, _FLATTENING * log_target + 0.5 * log_leverage)
+        refitted = self._proposal.refitted(self.points, weights, gaps)
+        efficiency = float(kish_size(log_target - log_pooled)) / len(self.points)
+        self._poorness = max(0.0, 1 - efficiency / _GOOD_EFFICIENCY)
+        if self._poorness:
+            weights = self._training_weights(log_pooled, log_target + log_leverage)
+            refitted = refitted.broadened(self.points, weights, _BROAD_SHARE * self._poorness)
+        refitted = refitted.rebalanced(self.points, log_numerators)
         self.earlier.append((self._proposal, self.latest_count))
         self._log_earlier = log_pooled
         self._begin(refitted)
 
     def sketch(self) -> Sketch:
-        return Sketch(self._proposal, self.points, self._training_weights(self._log_pooled()), self.efficiency())
+        return Sketch(
+            self._proposal, self.points, self._training_weights(self._log_pooled(), self._log_target), self.efficiency()
+        )
 
     def _begin(self, proposal: Proposal) -> None:
         self._proposal, self.latest_count = proposal, 0
@@ -85,16 +100,16 @@ class Pool:
 
     def _log_leverage(self, log_pooled: Tensor) -> Tensor:
         """(N,): how much more an error in a point's weight moves some mean than it moves the total."""
-        weights = self._training_weights(log_pooled) * self._log_target.isfinite()
+        weights = self._training_weights(log_pooled, self._log_target) * self._log_target.isfinite()
         theta = self._theta.nan_to_num(0.0).clamp(-1e100, 1e100)
         squares = (theta - weights @ theta / weights.sum()).square()
         return (squares / (weights @ squares)).nan_to_num(0.0, 0.0).amax(-1).clamp_min(2).log()
 
-    def _training_weights(self, log_pooled: Tensor, power: float = 1.0) -> Tensor:
+    def _training_weights(self, log_pooled: Tensor, log_goal: Tensor) -> Tensor:
         """(N,), summing to one. While few points matter, the largest are clipped and the present fit lends weight."""
         dimension = self._target.dimension
         present = (self._proposal.log_core(self.points) - log_pooled).softmax(0)
-        log_weights = power * self._log_target - log_pooled
+        log_weights = log_goal - log_pooled
         usable = int(log_weights.isfinite().sum())
         if not usable:
             return present

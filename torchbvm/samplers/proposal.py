@@ -17,6 +17,7 @@ from torchbvm.samplers.warp import Warp
 _GUARD_FREEDOM = 5.0
 _LEAST_CORE = 0.3
 _MAX_COMPONENTS = 12
+_BROAD_SCALE = 1.2
 _FITTED_POINTS = 6000
 
 
@@ -33,6 +34,7 @@ class Proposal:
     guard: Mixture
     shares: Tensor  # (3,)
     landmarks: Landmarks
+    specific: int  # how many of the core's components follow a part of the target; any other is broad
 
     @staticmethod
     def laplace(landmarks: Landmarks) -> "Proposal":
@@ -49,7 +51,7 @@ class Proposal:
             shares[2:],
             _GUARD_FREEDOM,
         )
-        return Proposal(Warp.identity(centre), core, guard, shares[:3], landmarks)._with_shares(shares)
+        return Proposal(Warp.identity(centre), core, guard, shares[:3], landmarks, len(tempered))._with_shares(shares)
 
     @property
     def variates(self) -> int:
@@ -90,13 +92,19 @@ class Proposal:
             points, weights = points[kept], counts.to(weights) / _FITTED_POINTS
         warp = Warp.fitted(points, weights, size)
         warped, freedom = warp.forward(points)[0], self.core.freedom
-        core = Mixture.fitted(warped, weights * self.core.log_terms(self.warp.forward(points)[0]).softmax(0), freedom)
+        memberships = self.core.log_terms(self.warp.forward(points)[0])[: self.specific].softmax(0)
+        core = Mixture.fitted(warped, weights * memberships, freedom)
         # With fewer than three points for each number in a component, the fit has holes where the weights are huge.
         affordable = min(_MAX_COMPONENTS, int(size / (30 + 1.5 * dimension * (dimension + 3))))
         core = core.budded(warp.forward(gaps)[0][: max(0, affordable - len(core.shares))])
         for _ in range(6 if len(core.shares) > 1 else 0):
             core = Mixture.fitted(warped, weights * core.log_terms(warped).softmax(0), freedom)
-        return replace(self, warp=warp, core=core)
+        return replace(self, warp=warp, core=core, specific=len(core.shares))
+
+    def broadened(self, points: Tensor, weights: Tensor, share: float) -> "Proposal":
+        """With one more component over all these weighted points, which covers the holes between the others."""
+        broad = Mixture.fitted(self.warp.forward(points)[0], weights[None], self.core.freedom)
+        return replace(self, core=self.core.joined(replace(broad, factors=_BROAD_SCALE * broad.factors), share))
 
     def rebalanced(self, points: Tensor, log_numerators: Tensor) -> "Proposal":
         """With shares that lower a variance, estimated as the sum of exp(``log_numerators``) / density."""
