@@ -2,16 +2,19 @@
 
     python scripts/accuracy.py errors --data FOLDER    # the folder holds yacht.csv, concrete.csv and airfoil.csv
     python scripts/accuracy.py calibration
+    python scripts/accuracy.py refits --data FOLDER
 
 `errors` runs the default method with many seeds on each hard posterior. A mean's true error, divided by its reported
 `mcse`, should have a root mean square near 1. The reference is Grid for up to three parameters, and otherwise a long
 run of NUTS, whose own error is counted in the divisor. "scatter" takes the average over the seeds as the truth
 instead, which has almost no noise but would hide a bias. `calibration` ranks true parameters in their posteriors.
+`refits` counts the bootstrap's replicates for which the full search of `mle` finds a higher maximum.
 """
 
 import argparse
 import sys
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -20,6 +23,9 @@ from calibration import QUANTITIES, ranks, uniformity
 from hard_problems import FROM_FILES, GENERATED, PRIORS, hard_problem
 
 import torchbvm as bvm
+from torchbvm.inference.mle import finish
+from torchbvm.inference.search import Search
+from torchbvm.studies.data import simulated
 
 METHODS = {
     "default": None,
@@ -63,14 +69,24 @@ def calibration(method: str, replicates: int) -> Row:
     return {"method": method, **p_values, "histogram for the log likelihood": histogram}
 
 
+def refits(name: str, folder: Path | None, replicates: int) -> Row:
+    problem = hard_problem(name, "flat", folder)
+    result = bvm.bootstrap(problem, replicates, progress=False)
+    data = simulated(problem, result.mle.natural, 0, range(replicates))
+    searches = (Search(problem, replace(data, columns=columns[None])) for columns in data.columns)
+    gaps = torch.stack([finish(search, search.optima()).log_likelihood for search in searches]) - result.log_likelihood
+    counts = {"lower by 0.01": gaps > 0.01, "lower by 0.5": gaps > 0.5, "higher by 0.01": gaps < -0.01}
+    return {"problem": name, "p": len(problem.names), **{label: int(flags.sum()) for label, flags in counts.items()}}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("section", choices=["errors", "calibration"])
+    parser.add_argument("section", choices=["errors", "calibration", "refits"])
     parser.add_argument("--data", type=Path, help="without it, only the generated problems run")
     parser.add_argument("--problems", nargs="+", choices=[*GENERATED, *FROM_FILES])
     parser.add_argument("--priors", nargs="+", choices=PRIORS, default=PRIORS)
-    parser.add_argument("--seeds", type=int, default=50)
-    parser.add_argument("--reference-draws", type=int, default=16_000)
+    parser.add_argument("--seeds", type=int, default=50, help="and the replicates of `refits`")
+    parser.add_argument("--reference-draws", type=int, default=9600)
     parser.add_argument("--replicates", type=int, default=200, help="for `calibration`")
     options = parser.parse_args()
     if options.section == "calibration":
@@ -79,6 +95,9 @@ def main() -> None:
     names = options.problems or [*GENERATED, *(FROM_FILES if options.data else ())]
     if options.data is None and FROM_FILES.keys() & names:
         parser.error("these problems need --data")
+    if options.section == "refits":
+        print_table("Refits against the full search", (refits(name, options.data, options.seeds) for name in names))
+        return
     settings = options.data, options.seeds, options.reference_draws
     print_table("True error / mcse", (errors(name, prior, *settings) for name in names for prior in options.priors))
 

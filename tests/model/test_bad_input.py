@@ -85,6 +85,7 @@ BAD_MODELS = {
     "not a model": (lambda: torch.nn.Linear(1, 1), "not an exact GP.*Pass a"),
     "list": (lambda: gpytorch.models.IndependentModelList(gp(), gp()), "several.*Pass each"),
     "not Gaussian": (lambda: with_attribute("likelihood", likelihoods.StudentTLikelihood()), "not Gaussian.*Use"),
+    "no likelihood": (lambda: with_attribute("likelihood", None), "no likelihood.*Pass a SingleTaskGP"),
     "no data": (lambda: gp(None, None), "no training data.*set_train_data"),
     "empty data": (lambda: gp(X[:0], X[:0]), "no training data.*set_train_data"),
     "NaN input": (lambda: gp(spoilt(math.nan)), "inputs contain NaN.*Drop"),

@@ -24,6 +24,11 @@ def check_model(model: Any) -> None:
         )
         cause = "is variational, so it has no exact likelihood" if variational else "is not an exact GP"
         raise ModelError(f"{kind} {cause}. Pass a gpytorch.models.ExactGP with a Gaussian likelihood.")
+    if model.likelihood is None:
+        raise ModelError(
+            f"{kind} has no likelihood, as a fully Bayesian BoTorch model has none until it is fitted. Pass a "
+            "SingleTaskGP with the same kernel and priors: torchbvm computes the posterior itself."
+        )
     if not isinstance(model.likelihood, _GaussianLikelihoodBase):
         raise ModelError(
             f"{type(model.likelihood).__name__} is not Gaussian, so the model has no exact likelihood. "

@@ -85,7 +85,8 @@ class Likelihood:
         """
         x = x.detach().clone().requires_grad_()
         moments = self.moments(x)
-        gaussian = Gaussian(Moments(moments.mean.detach(), moments.covariance.detach()), self.columns, self.replicates)
+        values = Moments(moments.mean.detach(), moments.covariance.detach())
+        gaussian = Gaussian(values, self.columns, self.replicates, overwrite=True)
 
         def gradient(linear: Tensor, quadratic: Tensor) -> Tensor:
             return _pull_back(moments, gaussian.expansion_sensitivities(directions, linear, quadratic), x)

@@ -142,10 +142,10 @@ def bootstrap(
     estimate = mle(problem)
     labels = {"kind": "bootstrap", "seed": seed, "replicates": replicates, "parameters": problem.names}
     kept = None if checkpoint is None else Checkpoint(checkpoint, labels, _fingerprint(estimate))
-    comparisons = information(problem), given or posterior(problem, None, seed, progress)
+    curvature, compared = information(problem), given or posterior(problem, None, seed, progress)
     job = functools.partial(_refitted, problem, estimate.natural, likelihood_optima(problem).x, seed)
     results = {name: value.to(problem.device) for name, value in runner.run("Bootstrap", job, kept).items()}
-    return Bootstrap(estimate, *comparisons, problem.from_natural(results.pop("natural")), **results)
+    return Bootstrap(estimate, curvature, compared, problem.from_natural(results.pop("natural")), **results)
 
 
 @autograd_available()
