@@ -37,12 +37,21 @@ METHODS = {
 }
 
 
+def reference_posterior(problem: bvm.Problem, draws: int, first_seed: int) -> bvm.Posterior:
+    """One stuck chain spoils a run of NUTS, so a run worth under a tenth of its draws is tried again."""
+    if len(problem.names) <= 3:
+        return bvm.posterior(problem, bvm.Grid(max_nodes=2_000_000), progress=False)
+    method, runs = bvm.NUTS(draws=draws // 32, chains=32, warmup=24, target_accept=0.85, max_depth=6), []
+    for seed in range(first_seed, first_seed + 3):
+        runs.append(bvm.posterior(problem, method, seed, progress=False))
+        if runs[-1].ess.min() > draws / 10:
+            break
+    return max(runs, key=lambda run: float(run.ess.min()))
+
+
 def errors(name: str, prior: str, folder: Path | None, seeds: int, draws: int) -> Row:
     problem = hard_problem(name, prior, folder)
-    long_run = bvm.NUTS(draws=draws // 32, chains=32, warmup=24, target_accept=0.85, max_depth=6)
-    reference = bvm.posterior(
-        problem, bvm.Grid(max_nodes=2_000_000) if len(problem.names) <= 3 else long_run, seeds, progress=False
-    )
+    reference = reference_posterior(problem, draws, first_seed=seeds)
     results = [bvm.posterior(problem, seed=seed, progress=False) for seed in range(seeds)]
     passed = [result for result in results if result.converged]
     row: dict[str, object] = {
