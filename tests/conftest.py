@@ -1,5 +1,6 @@
 """Fixtures for the whole suite."""
 
+import contextlib
 import csv
 import math
 from pathlib import Path
@@ -7,7 +8,21 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.devices import MadeOn
+
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help='where every model and tensor is made, such as "cuda"')
+
+
+def pytest_configure(config):
+    # Before collection, because some test modules make tensors on import.
+    if config.getoption("device") != "cpu":
+        stack = contextlib.ExitStack()
+        stack.enter_context(MadeOn(config.getoption("device")))
+        config.add_cleanup(stack.close)
 
 
 @pytest.fixture(scope="session")
@@ -32,7 +47,7 @@ def dataset():
     return read
 
 
-@pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
-def device(request):
-    """Runs a test on the CPU, and again on CUDA where there is one."""
-    return torch.empty(0, device=request.param).device
+@pytest.fixture(scope="session")
+def device():
+    """Where the tests' tensors are."""
+    return torch.empty(0).device

@@ -284,8 +284,8 @@ class BesselKernel(kernels.Kernel):
     has_lengthscale = True
 
     def forward(self, x1, x2, **params):
-        u = ((x1 - x2.mT).abs() / self.lengthscale).clamp_min(1e-12).detach().numpy()
-        return torch.from_numpy(u * scipy.special.kv(1, u))
+        u = ((x1 - x2.mT).abs() / self.lengthscale).clamp_min(1e-12).numpy(force=True)
+        return torch.from_numpy(u * scipy.special.kv(1, u)).to(x1)
 
 
 class ItemKernel(kernels.Kernel):

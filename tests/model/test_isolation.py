@@ -130,7 +130,9 @@ def test_later_changes_to_the_model_do_not_reach_the_problem():
 def test_every_device_gives_the_same_answers(name, device):
     model, _, usual = built(name)
     points = moved(usual, 2)
-    results = answers(bvm.Problem(model, device=device), points.to(device))
-    for result, expected in zip(results, answers(usual, points), strict=True):
-        assert (result.device, result.dtype) == (device, F64)
-        assert_near(result.cpu(), expected, 1e-8)
+    with torch.device("cpu"):
+        on_cpu = MODELS[name]()
+    moved_there, moved_back = bvm.Problem(on_cpu, device=device), bvm.Problem(model, device="cpu")
+    for result, expected in zip(answers(moved_there, points), answers(moved_back, points.cpu()), strict=True):
+        assert (result.device, result.dtype, expected.device.type) == (device, F64, "cpu")
+        assert_near(result, expected, 1e-8)

@@ -66,6 +66,9 @@ class Gaussian:
     @cached_property
     def precision(self) -> Tensor:
         """C⁻¹, (B, b, n, n). Meaningless where the log density is -inf."""
+        if self.factor.is_cuda:  # three times the arithmetic of cholesky_inverse, in a third of the time
+            inverse = self._whiten(torch.ones_like(self.factor[0, 0, 0]).diag())
+            return inverse.mT @ inverse
         # A zero pivot would make the whole batch raise.
         self.factor.diagonal(0, -2, -1).masked_fill_(self._failure.bool().unsqueeze(-1), 1.0)
         return torch.cholesky_inverse(self.factor).mT  # symmetric; this way round it is row-major
