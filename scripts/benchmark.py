@@ -20,7 +20,8 @@ tiny problem. Short runs are repeated with up to five seeds, and the median is s
 
 "largest z" compares a contender's posterior means with ours, in units of their joint Monte Carlo error.
 
-In the `bootstrap` section BoTorch's loop is timed for 50 refits, and scaled up.
+In the `bootstrap` section BoTorch's loop is timed for 50 refits, and scaled up. In the `gpu` section so is the
+CPU, for two whole chunks of refits.
 
 In the `untuned` section each stage reuses the one before, so posterior(model) costs the first three together, and
 the Cholesky share is of that sum.

@@ -51,3 +51,11 @@ def dataset():
 def device():
     """Where the tests' tensors are."""
     return torch.empty(0).device
+
+
+@pytest.fixture
+def ordered_sums(device, request):
+    """CUDA adds in no fixed order unless it is asked to, and a chain magnifies the rounding."""
+    if device.type == "cuda":
+        torch.use_deterministic_algorithms(True)
+        request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))

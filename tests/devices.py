@@ -29,7 +29,8 @@ class MadeOn(TorchFunctionMode):
         kwargs = kwargs or {}
         if function in TO_NUMPY and not inside_library():
             return function(args[0].cpu(), *args[1:], **kwargs)
-        if (function in FACTORIES or function in RANDOM) and kwargs.get("device") is None and not inside_library():
+        unplaced = kwargs.get("device") is None or (function is torch.linspace and kwargs["device"] == "cpu")  # KISS-GP
+        if (function in FACTORIES or function in RANDOM) and unplaced and not inside_library():
             if function in RANDOM:
                 return function(*args, **kwargs).to(self.device)
             kwargs = kwargs | {"device": self.device}

@@ -22,7 +22,7 @@ def isolated(job: str, *arguments: Any, cores: int = 1) -> Any:
     label = " ".join(map(str, (job, *arguments)))
     print(f"running {label} on {cores} core{'s' * (cores > 1)}", file=sys.stderr, flush=True)
     environment = {name: value for name, value in os.environ.items() if name not in OVERRIDES}
-    environment |= dict.fromkeys(THREAD_COUNTS, str(cores)) | {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
+    environment |= dict.fromkeys(THREAD_COUNTS, str(cores)) | {"JAX_PLATFORMS": "cpu"}
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder, "result.json")
         command = [sys.executable, "-m", __name__, job, json.dumps(arguments), str(cores), str(result)]

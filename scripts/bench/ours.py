@@ -20,6 +20,7 @@ from workloads import WORKLOADS, Model
 
 import torchbvm as bvm
 from bench.measure import EFFECTIVE_DRAWS, REFITS, WARMING, Estimate, Result, repeated
+from torchbvm.studies.bootstrap import default_chunk_size
 
 _CHAINS = {"nuts": bvm.NUTS, "batched": bvm.BatchedHMC}
 
@@ -75,6 +76,21 @@ def bootstrap(name: str) -> float:
     bvm.bootstrap(Model(WARMING), 10, progress=False)
     refit = partial(bvm.bootstrap, replicates=REFITS, progress=False)
     return median(repeated(lambda seed: _timed(partial(refit, seed=seed), _model(name))[1]))
+
+
+def on_device(name: str, device: str) -> dict[str, float] | None:
+    """Seconds for the posterior from the model and, for a workload, for the refits that follow it."""
+    if device == "cuda" and not torch.cuda.is_available():
+        return None
+    bvm.bootstrap(Model(WARMING).to(device), 10, progress=False)
+    runs = repeated(lambda seed: _timed(partial(_posterior, seed=seed), _model(name).to(device)))
+    seconds = {"posterior": median(seconds for _, seconds in runs)}
+    if name in WORKLOADS:
+        result = runs[0][0]
+        count = REFITS if device == "cuda" else min(REFITS, 2 * default_chunk_size(result.problem))
+        refit = partial(bvm.bootstrap, replicates=count, progress=False)
+        seconds["refits"] = median(repeated(lambda seed: _timed(partial(refit, seed=seed), result)[1])) * REFITS / count
+    return seconds
 
 
 def cholesky(name: str) -> list[float]:
@@ -134,6 +150,8 @@ def _timed(verb: Callable[[Any], Result], subject: Any) -> tuple[Result, float]:
     gc.collect()  # of what earlier runs left behind
     start = time.perf_counter()
     result = verb(subject)
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
     return result, time.perf_counter() - start
 
 

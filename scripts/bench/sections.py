@@ -65,6 +65,17 @@ def _bootstrap(name: str) -> Row | None:
     return {"bootstrap s": ours, "loop of fit_gpytorch_mll s": theirs, "speed-up": theirs / ours}
 
 
+def _gpu(name: str) -> Row | None:
+    if (gpu := isolated("ours.on_device", name, "cuda")) is None:
+        return {"note": "no CUDA device, or failed"}
+    if (cpu := isolated("ours.on_device", name, "cpu")) is None:
+        return None
+    row: dict[str, float] = {}
+    for job in gpu:
+        row |= {f"{job}, one core s": cpu[job], f"{job}, GPU s": gpu[job], f"{job} speed-up": cpu[job] / gpu[job]}
+    return row
+
+
 def _untuned(name: str) -> Row | None:
     return isolated("ours.stages", name)
 
@@ -76,5 +87,6 @@ SECTIONS = {
     "cholesky": Section("The default posterior's time in the Cholesky factorisation", _cholesky),
     "memory": Section("Peak memory of diagnose, above the baseline", _memory, ("big", "n2000")),
     "bootstrap": Section(f"A bootstrap of {REFITS:,} refits", _bootstrap, ("small", "mid", "ard"), needs_peer=True),
+    "gpu": Section(f"A GPU against one core: the posterior, and {REFITS:,} refits", _gpu, (*WORKLOADS, "n2000")),
     "untuned": Section("Models that were not tuned to, stage by stage", _untuned, tuple(UNTUNED)),
 }

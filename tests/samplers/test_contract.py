@@ -117,7 +117,7 @@ def test_posteriordb_gp_regr(method, dataset):
 
 
 @pytest.mark.parametrize("method", QUICK)
-def test_a_seed_decides_everything_and_nothing_else_changes(method):
+def test_a_seed_decides_everything_and_nothing_else_changes(method, ordered_sums):
     model = plain(mean=means.ZeroMean())
 
     def state():
@@ -140,7 +140,7 @@ def test_a_seed_decides_everything_and_nothing_else_changes(method):
 
 
 @pytest.mark.parametrize("method", NAMED)
-def test_the_surroundings_change_nothing(method):
+def test_the_surroundings_change_nothing(method, ordered_sums):
     model = plain()
     usual = run(bvm.Problem(model, fixed="likelihood"), QUICK[method])
     for name in ("inference_mode", "meta_by_default", "float64_by_default"):

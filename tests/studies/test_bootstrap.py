@@ -39,8 +39,8 @@ def test_a_mean_and_a_scale_have_their_exact_sampling_distributions(device):
 
     shape = torch.tensor((n - 1) / 2, dtype=F64)
     errors = torch.tensor([spread, shape.polygamma(1).sqrt()], dtype=F64)
-    assert_within_errors(result.standard_error.cpu(), errors * math.sqrt(0.6 / count), errors)
-    assert_within_errors(result.bias.cpu(), errors / math.sqrt(count), [0.0, shape.digamma() + math.log(2 / n)])
+    assert_within_errors(result.standard_error, errors * math.sqrt(0.6 / count), errors)
+    assert_within_errors(result.bias, errors / math.sqrt(count), [0.0, shape.digamma() + math.log(2 / n)])
     torch.testing.assert_close(
         result.interval(0.9, "basic").flip(0) + result.interval(0.9), 2 * result.mle.theta.repeat(2, 1)
     )
@@ -83,8 +83,8 @@ def small_model():
 
 def test_a_replicate_depends_only_on_the_seed_and_its_index(device):
     usual = run(small_model(), 9)
-    problem = bvm.Problem(small_model(), device=device)
-    torch.testing.assert_close(run(problem, 5, chunk_size=2).theta.cpu(), usual.theta[:5], rtol=0, atol=1e-4)
+    on_the_cpu = run(bvm.Problem(small_model(), device="cpu"), 5, chunk_size=2)
+    torch.testing.assert_close(on_the_cpu.theta.to(device), usual.theta[:5], rtol=0, atol=1e-4)
     assert not torch.isin(run(small_model(), 9, seed=1).log_likelihood, usual.log_likelihood).any()
 
 

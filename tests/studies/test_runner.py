@@ -77,7 +77,7 @@ def test_a_dask_cluster_that_loses_a_worker(tmp_path):
     options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
     with LocalCluster(**options) as cluster, Client(cluster) as client, ThreadPoolExecutor(1) as background:
         victim = next(iter(client.run(os.getpid).values()))
-        running = background.submit(study, executor=client.get_executor(), checkpoint=tmp_path)
+        running = background.submit(study, small_model(), executor=client.get_executor(), checkpoint=tmp_path)
         wait_for_chunks(tmp_path, lambda: not running.done())
         os.kill(victim, signal.SIGKILL)
         assert len(chunks(tmp_path)) < REPLICATES // CHUNK
@@ -88,13 +88,16 @@ def test_a_dask_cluster_that_loses_a_worker(tmp_path):
 def test_a_study_resumes(ending, tmp_path, computed):
     code = (
         "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler); "
-        "from tests.studies.test_runner import study; study(checkpoint=sys.argv[1])"
+        "import torch; from tests.studies.test_runner import study; "
+        "study(torch.load(sys.argv[1] + '/model.pt', weights_only=False), checkpoint=sys.argv[1] + '/study')"
     )
+    folder = tmp_path / "study"
+    torch.save(small_model(), tmp_path / "model.pt")
     with subprocess.Popen([sys.executable, "-c", code, tmp_path], stderr=subprocess.DEVNULL) as process:
-        wait_for_chunks(tmp_path, lambda: process.poll() is None)
+        wait_for_chunks(folder, lambda: process.poll() is None)
         process.send_signal(ending)
-    kept = CHUNK * len(chunks(tmp_path))
-    assert_usual(study(checkpoint=tmp_path))
+    kept = CHUNK * len(chunks(folder))
+    assert_usual(study(checkpoint=folder))
     assert computed == list(range(kept, REPLICATES)) != []
 
 

@@ -137,7 +137,7 @@ def _distinct_columns(constants: list[Tensor]) -> tuple[Tensor, Tensor]:
     # Sorting one mixture of the features is far quicker than sorting columns; collisions are caught below.
     mixture = fixed_points(1, len(features), features.device)[0] / features.abs().amax(1).clamp_min(1e-300)
     keys, classes = (mixture[:, None] * features).sum(0).unique(return_inverse=True)
-    representatives = torch.empty_like(keys, dtype=torch.long).scatter_(0, classes, everything)
+    representatives = torch.zeros_like(keys, dtype=torch.long).scatter_reduce_(0, classes, everything, "amax")
     if 2 * len(keys) > len(everything) or not features[:, representatives[classes]].allclose(features, 1e-14, 0.0):
         return everything, everything
     return representatives, classes

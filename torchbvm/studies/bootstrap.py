@@ -138,7 +138,7 @@ def bootstrap(
     require_count("seed", seed, 0)
     given = problem if isinstance(problem, Posterior) else None
     problem = given.problem if given else as_problem(problem)
-    runner = Runner(replicates, _default_chunk_size(problem) if chunk_size is None else chunk_size, executor, progress)
+    runner = Runner(replicates, default_chunk_size(problem) if chunk_size is None else chunk_size, executor, progress)
     estimate = mle(problem)
     labels = {"kind": "bootstrap", "seed": seed, "replicates": replicates, "parameters": problem.names}
     kept = None if checkpoint is None else Checkpoint(checkpoint, labels, _fingerprint(estimate))
@@ -154,7 +154,7 @@ def _refitted(problem: Problem, truth: Tensor, optima: Tensor, seed: int, indice
     return {name: getattr(found, name) for name in _RESULTS}
 
 
-def _default_chunk_size(problem: Problem) -> int:
+def default_chunk_size(problem: Problem) -> int:
     """Enough that the shared factorisations and the slowest climbs are a small part of a chunk."""
     if problem.device.type != "cpu":
         return 4096
