@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from gpytorch import constraints, kernels, likelihoods, means
+from gpytorch import constraints, kernels, likelihoods, means, priors
 
 import torchbvm as bvm
 from tests.inference import published
@@ -195,3 +195,20 @@ def test_to_model_on_a_boundary_can_be_trained_further(dataset):
     fitted = fit.to_model()
     assert all(parameter.isfinite().all() for parameter in fitted.parameters())
     assert reference_loglik(fitted) == pytest.approx(fit.log_likelihood.item(), abs=1e-6)
+
+
+@pytest.mark.parametrize("told_by", ["prior", "values"])
+@pytest.mark.parametrize("long_first", [True, False])
+def test_like_terms_keep_the_roles_that_the_user_gave_them(long_first, told_by):
+    x = torch.linspace(0, 10, 70, dtype=F64)
+    noise = torch.randn(70, dtype=F64, generator=torch.Generator().manual_seed(0))
+    y = 5 * torch.sin(0.4 * x) + 0.4 * torch.sin(5 * x) + 0.4 * torch.cos(3.1 * x) + 0.1 * noise
+    terms = [scaled(kernels.RBFKernel()) for _ in range(2)]
+    for term, guess in zip(terms, (4.0, 0.4) if long_first else (0.4, 4.0), strict=True):
+        if told_by == "prior":
+            term.base_kernel.register_prior("prior", priors.LogNormalPrior(math.log(guess), 0.5), "lengthscale")
+        else:
+            term.base_kernel.lengthscale = guess
+    fit = bvm.mle(PlainGP(x, y, kernels.AdditiveKernel(*terms), means.ZeroMean()))
+    first, second = (term.base_kernel.lengthscale.item() for term in fit.to_model().covar_module.kernels)
+    assert first > 4 * second if long_first else second > 4 * first

@@ -29,7 +29,7 @@ class Optimum(NamedTuple):
 
 @dataclass(frozen=True)
 class MLE:
-    """The highest maximum of the likelihood over Θ. Priors play no part, beyond bounding Θ."""
+    """The highest maximum of the likelihood over Θ. Priors only bound Θ, and choose between equal maxima."""
 
     problem: Problem = field(repr=False)
     theta: Tensor  # (p,), in the problem's coordinates
@@ -103,14 +103,23 @@ def finish(search: Search, optima: Maxima) -> MLE:
 
 def _with_rivals_settled(search: Search, optima: Maxima) -> Maxima:
     """A rough optimum may be a pause on a plateau, from which the climb goes on to another peak or a higher one."""
-    optima = _one_for_each_height(optima)
+    optima = _one_for_each_height(search, optima)
     count = min(_RIVALS, int((optima.value > optima.value[0] - _WITHIN_REACH).sum()))
     if count == 1:
         return optima
     settled = maximise(search.objective, optima.x[:count], search.region, 1e-6, max_steps=30)
-    return _one_for_each_height(climb(search.objective, settled.x, search.region, optima.select(slice(count, None))))
+    optima = climb(search.objective, settled.x, search.region, optima.select(slice(count, None)))
+    return _one_for_each_height(search, optima)
 
 
-def _one_for_each_height(optima: Maxima) -> Maxima:
-    """The points of a flat ridge, and relabellings of one solution, all describe the same distribution of the data."""
-    return optima.select(-optima.value.diff(prepend=optima.value[:1] + 1) > _SAME_HEIGHT)
+def _one_for_each_height(search: Search, optima: Maxima) -> Maxima:
+    """The points of a flat ridge, and relabellings of one solution, all describe the same distribution of the data.
+
+    The user means the one that the prior favours or, failing that, the nearest to the model's own values.
+    """
+    problem = search.problem
+    log_prior = problem.log_prior(problem.from_natural(search.space.to_natural(optima.x)))
+    distance = ((optima.x - search.current) / search.region.scale).norm(dim=-1)
+    preference = (log_prior - 1e-6 * distance).where(optima.converged, -math.inf).nan_to_num()
+    level = (-optima.value.diff(prepend=optima.value[:1]) > _SAME_HEIGHT).cumsum(0)
+    return optima.select(preference.where(level == level.unique()[:, None], -math.inf).argmax(1))

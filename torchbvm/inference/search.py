@@ -26,6 +26,7 @@ class Search:
         self.likelihood = likelihood.composed(self.space.to_natural)
         lower, upper = self.space.from_natural(problem.priors.search_box)
         self.region = Region(lower, upper, problem.scales.step.minimum(0.5 * (upper - lower)))
+        self.current = self._inside(problem.live.parameters.current)
 
     def objective(self, x: Tensor, data: Tensor) -> Slope:
         """``data`` (B,) matters only if the likelihood has several data sets."""
@@ -65,8 +66,7 @@ class Search:
         scales = self.problem.scales
         spread = self._inside(scales.starts(count))
         # The user's values, typical ones, and the two usual rivals: wiggly without noise, and nothing but noise.
-        chosen = self._inside(torch.stack([self.problem.live.parameters.current, scales.typical]))
-        return torch.cat([chosen, spread.amin(0, keepdim=True), spread.amax(0, keepdim=True)]), spread
+        return torch.stack([self.current, self._inside(scales.typical), spread.amin(0), spread.amax(0)]), spread
 
     def _inside(self, natural: Tensor) -> Tensor:
         return self.space.from_natural(natural.clamp(*self.problem.priors.search_box))
