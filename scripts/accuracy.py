@@ -16,11 +16,13 @@ import sys
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from bench.tables import Row, print_table
 from calibration import QUANTITIES, ranks, uniformity
 from hard_problems import FROM_FILES, GENERATED, PRIORS, hard_problem
+from torch import Tensor
 
 import torchbvm as bvm
 from torchbvm.inference.mle import finish
@@ -37,16 +39,31 @@ METHODS = {
 }
 
 
-def reference_posterior(problem: bvm.Problem, draws: int, first_seed: int) -> bvm.Posterior:
-    """One stuck chain spoils a run of NUTS, so a run worth under a tenth of its draws is tried again."""
+class Reference(NamedTuple):
+    mean: Tensor
+    mcse: Tensor
+    description: str
+
+
+def reference_posterior(problem: bvm.Problem, draws: int, first_seed: int) -> Reference:
+    """Up to three runs of NUTS, until those that pass their checks are together worth a tenth of one run's draws.
+
+    They are pooled, because the run with the largest ESS tends to be one that missed a tail.
+    """
     if len(problem.names) <= 3:
-        return bvm.posterior(problem, bvm.Grid(max_nodes=2_000_000), progress=False)
+        grid = bvm.posterior(problem, bvm.Grid(max_nodes=2_000_000), progress=False)
+        return Reference(grid.mean, grid.mcse, "Grid")
     method, runs = bvm.NUTS(draws=draws // 32, chains=32, warmup=24, target_accept=0.85, max_depth=6), []
     for seed in range(first_seed, first_seed + 3):
         runs.append(bvm.posterior(problem, method, seed, progress=False))
-        if runs[-1].ess.min() > draws / 10:
+        passed = [run for run in runs if run.converged]
+        moments = [torch.stack([run.mean, run.covariance.diagonal(), run.mcse.square()]) for run in passed or runs]
+        mean, variance, squared_error = torch.stack(moments).mean(0)
+        mcse = (squared_error / len(moments)).sqrt()
+        ess = (variance / mcse.square()).min()
+        if passed and ess > draws / 10:
             break
-    return max(runs, key=lambda run: float(run.ess.min()))
+    return Reference(mean, mcse, f"NUTS, ESS {ess:,.0f}" + ("" if passed else ", failed its checks"))
 
 
 def errors(name: str, prior: str, folder: Path | None, seeds: int, draws: int) -> Row:
@@ -58,7 +75,7 @@ def errors(name: str, prior: str, folder: Path | None, seeds: int, draws: int) -
         "posterior": name,
         "prior": prior,
         "p": len(problem.names),
-        "reference": reference.method + ("" if reference.method == "Grid" else f", ESS {reference.ess.min():,.0f}"),
+        "reference": reference.description,
         "passed": ", ".join(f"{count} {method}" for method, count in Counter(r.method for r in passed).items()),
         "median values": sorted(result.evaluations for result in results)[seeds // 2],
     }
