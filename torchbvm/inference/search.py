@@ -94,7 +94,8 @@ def climb(objective: Objective, starts: Tensor, region: Region, known: Maxima | 
 
 def on_same_peak(offsets: Tensor, here: Tensor, there: Tensor) -> Tensor:
     """(...): whether points these ``offsets`` (..., p) apart are close, by the curvature (..., p, p) at both."""
-    one, other = (torch.einsum("...i,...ij,...j->...", offsets, curvature, offsets) for curvature in (here, there))
+    # Not einsum, which spends longer on planning three operands than on multiplying them.
+    one, other = (((curvature @ offsets[..., None])[..., 0] * offsets).sum(-1) for curvature in (here, there))
     return one.maximum(other) < _SAME_PEAK
 
 
