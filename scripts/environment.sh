@@ -5,8 +5,8 @@
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 
 if [ ! -f .venv/bin/activate ]; then
-    if ! "${PYTHON:-python3}" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
-        echo "torchbvm needs Python 3.11 or newer. Set PYTHON to such an interpreter." >&2
+    if ! "${PYTHON:-python3}" -c 'import sys; sys.exit(sys.version_info < (3, 14))'; then
+        echo "torchbvm needs Python 3.14 or newer. Set PYTHON to such an interpreter." >&2
         exit 1
     fi
     "${PYTHON:-python3}" -m venv .venv
@@ -19,8 +19,8 @@ install_extra() {
     local stamp=".venv/installed-$1.toml"
     cmp -s pyproject.toml "$stamp" && return
     echo "Installing torchbvm[$1] into .venv" >&2
-    # torch goes first, or the project's open range would fetch the newest release.
-    python -m pip install --quiet torch==2.13.0
+    # Pinned here, because the project's own range is open.
+    python -m pip install --quiet torch==2.16.0
     python -m pip install --quiet --editable ".[$1]"
     cp pyproject.toml "$stamp"
 }

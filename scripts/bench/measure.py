@@ -2,11 +2,9 @@
 
 import time
 from collections.abc import Callable
-from typing import TypedDict, TypeVar
+from typing import TypedDict
 
 from workloads import Workload
-
-Result = TypeVar("Result")
 
 EFFECTIVE_DRAWS = 1000
 REFITS = 1000
@@ -23,7 +21,7 @@ class Estimate(TypedDict):
     method: str
 
 
-def repeated(run: Callable[[int], Result], most: int = 5, seconds: float = 5.0) -> list[Result]:
+def repeated[Result](run: Callable[[int], Result], most: int = 5, seconds: float = 5.0) -> list[Result]:
     """The results for seeds 0, 1, ..., stopping early once the time is used up."""
     deadline = time.perf_counter() + seconds
     results = [run(0)]

@@ -19,7 +19,7 @@ from untuned import UNTUNED
 from workloads import WORKLOADS, Model
 
 import torchbvm as bvm
-from bench.measure import EFFECTIVE_DRAWS, REFITS, WARMING, Estimate, Result, repeated
+from bench.measure import EFFECTIVE_DRAWS, REFITS, WARMING, Estimate, repeated
 from torchbvm.studies.bootstrap import default_chunk_size
 
 _CHAINS = {"nuts": bvm.NUTS, "batched": bvm.BatchedHMC}
@@ -146,7 +146,7 @@ def _model(name: str) -> ExactGP:
     return Model(WORKLOADS[name]) if name in WORKLOADS else UNTUNED[name]()
 
 
-def _timed(verb: Callable[[Any], Result], subject: Any) -> tuple[Result, float]:
+def _timed[Result](verb: Callable[[Any], Result], subject: Any) -> tuple[Result, float]:
     gc.collect()  # of what earlier runs left behind
     start = time.perf_counter()
     result = verb(subject)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-Row = Mapping[str, object]
+type Row = Mapping[str, object]
 
 
 def print_table(title: str, rows: Iterable[Row]) -> None:

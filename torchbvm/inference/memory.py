@@ -2,14 +2,11 @@
 
 import functools
 from collections.abc import Callable
-from typing import TypeVar
 
 from torchbvm.model.problem import Problem
 
-Result = TypeVar("Result")
 
-
-def remembered(function: Callable[[Problem], Result]) -> Callable[[Problem], Result]:
+def remembered[Result](function: Callable[[Problem], Result]) -> Callable[[Problem], Result]:
     @functools.wraps(function)
     def recall(problem: Problem) -> Result:
         if function.__name__ not in problem.memory:

@@ -3,7 +3,7 @@
 import copy
 import operator
 import types
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,10 +13,8 @@ from torch.nn import Module
 from torchbvm.errors import ModelError
 from torchbvm.model.tape import leaves
 
-Copied = TypeVar("Copied")
 
-
-def isolated_copy(original: Copied) -> Copied:
+def isolated_copy[Copied](original: Copied) -> Copied:
     """A deep copy of a model or a distribution, without its caches.
 
     ``copy.deepcopy`` will not do: ``InducingPointKernel`` keeps the original likelihood, and caches hold tensors

@@ -23,8 +23,8 @@ from torchbvm.numerics.isolation import autograd_available, borrowed_generator, 
 # off its grid. Once it has run at one point, that rejects the point, not the model.
 _FAILURES = (ArithmeticError, RuntimeError, ValueError)
 
-Function = Callable[[Tensor], tuple[Tensor, ...]]
-Rewrite = Callable[[Recording], tuple[Recording, Callable[..., tuple[Tensor, ...]]]]
+type Function = Callable[[Tensor], tuple[Tensor, ...]]
+type Rewrite = Callable[[Recording], tuple[Recording, Callable[..., tuple[Tensor, ...]]]]
 
 
 @dataclass(frozen=True)

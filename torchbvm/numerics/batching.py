@@ -6,13 +6,13 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import psutil
 import torch
 from torch import Tensor
 
-Result = TypeVar("Result", bound=Tensor | tuple[Tensor, ...])
+type Tensors = Tensor | tuple[Tensor, ...]
 
 _CPU_CHUNK_ENTRIES = 400_000
 _LIVE_COPIES = 32  # how many temporaries of an item's size a computation may hold at once
@@ -31,7 +31,9 @@ def free_memory(device: torch.device) -> int:
     return int(psutil.virtual_memory().available)
 
 
-def in_chunks(function: Callable[..., Result], *batches: Tensor, entries: int, threads: bool = True) -> Result:
+def in_chunks[Result: Tensors](
+    function: Callable[..., Result], *batches: Tensor, entries: int, threads: bool = True
+) -> Result:
     """``function(*batches)``, split along the first axis. ``entries`` is the size of one item's largest array.
 
     On a CPU each of torch's threads takes whole chunks, which beats threading every small factorisation.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchbvm.numerics.batching import Result, in_chunks
+from torchbvm.numerics.batching import Tensors, in_chunks
 from torchbvm.numerics.gaussian import Expansion, Gaussian, Moments, trace_products
 from torchbvm.numerics.isolation import autograd_available
 from torchbvm.numerics.maximiser import Slope
@@ -171,7 +171,7 @@ class Likelihood:
         linear = (solved.mT @ shifts[..., : self.replicates]).flatten(2)
         return (0.5 * quadratic + linear @ linear.mT) / self.replicates
 
-    def _chunked(
+    def _chunked[Result: Tensors](
         self, function: Callable[..., Result], x: Tensor, data: Tensor | None, copies: int = 1, threads: bool = True
     ) -> Result:
         data = torch.zeros(len(x), dtype=torch.long, device=x.device) if data is None else data

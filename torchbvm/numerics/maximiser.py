@@ -19,8 +19,8 @@ class Slope(NamedTuple):
     curvature: Tensor  # (B, p, p), positive semi-definite
 
 
-Objective = Callable[[Tensor, Tensor], Slope]  # of points (B, p), and of the items (B,) that they belong to
-Redundant = Callable[[Tensor, Slope], Tensor]  # from every item's point and slope to the items to abandon (B,)
+type Objective = Callable[[Tensor, Tensor], Slope]  # of points (B, p), and of the items (B,) that they belong to
+type Redundant = Callable[[Tensor, Slope], Tensor]  # from every item's point and slope to the items to abandon (B,)
 
 
 class Maxima(NamedTuple):

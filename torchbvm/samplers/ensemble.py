@@ -12,7 +12,7 @@ from torchbvm.samplers.chains import Offers
 from torchbvm.samplers.contract import Sketch, Target
 from torchbvm.samplers.warp import Warp
 
-Forces = Callable[[Tensor], tuple[Tensor, Tensor]]  # points (B, p) to the energy (B,) and its gradient (B, p)
+type Forces = Callable[[Tensor], tuple[Tensor, Tensor]]  # points (B, p) to the energy (B,) and its gradient (B, p)
 
 _SMOOTHNESS, _REACH = 100, 2.5
 _STEPS_PER_OFFER = 8

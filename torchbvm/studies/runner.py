@@ -14,7 +14,7 @@ from torchbvm.errors import ArgumentError, require_count
 from torchbvm.numerics.progress import progress_bar
 from torchbvm.studies.checkpoint import Checkpoint, serialised
 
-Job = Callable[[Sequence[int]], Mapping[str, Tensor]]  # from indices to results with a row for each
+type Job = Callable[[Sequence[int]], Mapping[str, Tensor]]  # from indices to results with a row for each
 
 
 @dataclass(frozen=True)
