@@ -1,6 +1,6 @@
 """Error bars for the hyperparameters of GPyTorch and BoTorch models, and whether to trust them."""
 
-from torchbvm import diagnostics
+from torchbvm import diagnostics, plots
 from torchbvm.diagnostics import Finding, Report, diagnose
 from torchbvm.errors import ArgumentError, CheckpointError, Error, ModelError, TooLargeError
 from torchbvm.inference.compare import Comparison, compare
@@ -13,6 +13,8 @@ from torchbvm.samplers.grid import Grid
 from torchbvm.samplers.hamiltonian import HMC, NUTS, BatchedHMC
 from torchbvm.samplers.importance import Importance
 from torchbvm.studies.bootstrap import Bootstrap, bootstrap
+from torchbvm.studies.simulate import simulate
+from torchbvm.studies.simulation import Simulation
 
 __all__ = [
     "HMC",
@@ -33,6 +35,7 @@ __all__ = [
     "Posterior",
     "Problem",
     "Report",
+    "Simulation",
     "TooLargeError",
     "bootstrap",
     "compare",
@@ -40,5 +43,7 @@ __all__ = [
     "diagnostics",
     "information",
     "mle",
+    "plots",
     "posterior",
+    "simulate",
 ]

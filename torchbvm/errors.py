@@ -1,5 +1,7 @@
 """The exceptions. Each message names the cause and the fix."""
 
+from numbers import Real
+
 
 class Error(Exception):
     """The base of every error that torchbvm raises."""
@@ -26,3 +28,8 @@ def require_count(name: str, value: object, minimum: int, maximum: int | None = 
         raise ArgumentError(f"{name} must be an integer of at least {minimum}, not {value!r}.")
     if maximum is not None and value > maximum:
         raise TooLargeError(f"{name} is {value:,}, and the limit is {maximum:,}. Ask for fewer.")
+
+
+def require_level(level: object) -> None:
+    if not (isinstance(level, Real) and 0 < float(level) < 1):
+        raise ArgumentError(f"level must be a number between 0 and 1, such as 0.95, not {level!r}.")

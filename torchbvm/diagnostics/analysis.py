@@ -66,6 +66,7 @@ def diagnose(
         estimate,
         curvature,
         result,
+        wald,
         truth is not None,
         {name: statistic.error for name, statistic in statistics.items()},
         **{name: statistic.value for name, statistic in statistics.items()},

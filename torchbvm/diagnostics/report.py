@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchbvm.diagnostics.findings import Finding
 from torchbvm.diagnostics.rendering import render
+from torchbvm.diagnostics.wald import Wald
 from torchbvm.inference.information import Information
 from torchbvm.inference.mle import MLE
 from torchbvm.inference.posterior import Posterior
@@ -40,6 +41,7 @@ class Report:
     mle: MLE
     information: Information
     posterior: Posterior
+    wald: Wald
     given_truth: bool
     errors: dict[str, Tensor] = field(default_factory=dict)
     mean_gap: Tensor | None = None

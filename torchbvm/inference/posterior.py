@@ -88,11 +88,9 @@ def posterior(problem: Any, method: Method | None = None, seed: int = 0, progres
             cheapest on, each starting from what the one before has learned, until one passes its checks.
     """
     generator = new_generator(seed)
-    if not isinstance(method, Method | None):
-        raise ArgumentError(f"method= takes an object such as torchbvm.NUTS() or torchbvm.Grid(), not {method!r}.")
     problem = as_problem(problem)
+    require_method(method, len(problem.names))
     methods = [method] if method else _cheapest_first(len(problem.names))
-    methods[0].require_dimension(len(problem.names))
     attempts: list[Attempt] = []
     runs: list[Run] = []
     for method in methods:
@@ -121,6 +119,13 @@ def posterior(problem: Any, method: Method | None = None, seed: int = 0, progres
         attempts=tuple(attempts),
         points=points,
     )
+
+
+def require_method(method: object, dimension: int) -> None:
+    if isinstance(method, Method):
+        method.require_dimension(dimension)
+    elif method is not None:
+        raise ArgumentError(f"method= takes an object such as torchbvm.NUTS() or torchbvm.Grid(), not {method!r}.")
 
 
 def _cheapest_first(dimension: int) -> list[Method]:

@@ -49,14 +49,15 @@ def check_model(model: Any) -> None:
             raise ModelError(f"The parameter {name} is NaN, as after a diverged fit. Give it a finite value.")
 
 
-def check_size(model: Any, parameters: int, device: torch.device) -> None:
+def check_size(model: Any, parameters: int, device: torch.device, rows: int | None = None) -> None:
+    """For the model's own inputs, or for this many ``rows``."""
     if parameters > MAX_PARAMETERS:
         raise TooLargeError(
             f"The model has {parameters:,} free parameters and the limit is {MAX_PARAMETERS}. Hold a neural "
             'network fixed by naming its module: Problem(model, fixed=["feature_extractor"]).'
         )
     shape = model.train_targets.shape
-    rows = model.train_inputs[0].shape[-2]
+    rows = rows or model.train_inputs[0].shape[-2]
     size = rows * (shape[-1] if isinstance(model.likelihood, _MultitaskGaussianLikelihoodBase) else 1)
     batches = [module.batch_shape for module in model.modules() if isinstance(module, gpytorch.kernels.Kernel)]
     blocks = max(map(math.prod, [model.train_inputs[0].shape[:-2], *batches]))

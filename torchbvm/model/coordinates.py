@@ -20,6 +20,8 @@ class Coordinates:
         else:
             raise ArgumentError(f'Unknown coordinates {name!r}. Choose "log", "natural" or "precision".')
         self.name = name
+        forms = {0: "log {}", 1: "{}", -2: "1 / {}²"}
+        self.labels = tuple(map(str.format, (forms[power] for power in powers.tolist()), parameters.names))
         self._logarithmic, self._unchanged = powers == 0, powers == 1
         self._powers = powers
         self._exponents = powers.masked_fill(self._logarithmic, 1.0)

@@ -4,17 +4,19 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
+from gpytorch.distributions import MultitaskMultivariateNormal
 from torch import Tensor
 from torch.distributions import Distribution, MultivariateNormal
 
 from torchbvm.errors import ArgumentError
 from torchbvm.model.coordinates import Coordinates
-from torchbvm.model.live import LiveModel
+from torchbvm.model.live import LiveModel, marginal_at
 from torchbvm.model.moments import batched_moments
+from torchbvm.model.other_data import drawn_targets, on_inputs, same_inputs
 from torchbvm.model.priors import Box, Priors
 from torchbvm.model.private_copy import isolated_copy
 from torchbvm.model.scales import Scales
-from torchbvm.model.truth import truth_columns
+from torchbvm.model.truth import true_law, truth_columns
 from torchbvm.numerics.gaussian import Moments
 from torchbvm.numerics.isolation import autograd_available
 from torchbvm.numerics.likelihood import Likelihood
@@ -136,6 +138,26 @@ class Problem:
         was_training = model.training
         self.live.parameters.write_into(model.train(), natural)
         return model.train(was_training)  # BoTorch transforms its inputs here, with the new values
+
+    @autograd_available()
+    def simulated(self, inputs: tuple[Tensor, ...], truth: Any, normal: Callable[[torch.Size], Tensor]) -> "Problem":
+        """The same question about targets drawn at these inputs: from the ``truth``, or else from the model.
+
+        ``normal`` gives standard normal numbers of a shape. On the model's own inputs, missing targets stay missing.
+        """
+        model, own = on_inputs(self._original, inputs), self.live.model
+        law = marginal_at(model, inputs, self.device)
+        batch = torch.broadcast_shapes(own.train_targets.shape[: -len(law.event_shape)], law.batch_shape)
+        shape = batch + law.event_shape
+        if truth is not None:
+            law = true_law(truth, inputs, shape, isinstance(law, MultitaskMultivariateNormal), self.device)
+        model.train_targets = drawn_targets(law, batch, normal).to(self.device)
+        if same_inputs(own.train_inputs, inputs):
+            model.train_targets = model.train_targets.masked_fill(own.train_targets.isnan(), torch.nan)
+        elif isinstance(truth, MultivariateNormal):
+            raise ArgumentError("A MultivariateNormal describes the model's own inputs only. Give truth= an ExactGP.")
+        coordinates, prior, fixed, likelihood, _ = self._options
+        return Problem(model, coordinates, prior, fixed, likelihood, self.device)
 
     def _over_points(self, function: Callable[[Tensor], Tensor], theta: Tensor) -> Tensor:
         natural = self.to_natural(theta)

@@ -10,24 +10,32 @@ from torch.distributions import MultivariateNormal
 
 from torchbvm.errors import ArgumentError
 from torchbvm.model.live import LiveModel, marginal_at
+from torchbvm.model.other_data import on_inputs
 from torchbvm.model.substitutes import dense
+
+
+def true_law(
+    truth: Any, inputs: tuple[Tensor, ...], shape: torch.Size, multitask: bool, device: torch.device
+) -> MultivariateNormal:
+    """The distribution that a ``truth`` gives to targets of this ``shape``, at these inputs."""
+    if isinstance(truth, gpytorch.models.ExactGP):
+        truth = marginal_at(on_inputs(truth, inputs), inputs, device)
+    if not isinstance(truth, MultivariateNormal):
+        raise ArgumentError(f"truth= takes an ExactGP or a MultivariateNormal, not a {type(truth).__name__}.")
+    event = shape[max(0, len(shape) - len(truth.event_shape)) :]
+    if isinstance(truth, MultitaskMultivariateNormal) != multitask or truth.mean.shape not in (shape, event):
+        raise ArgumentError(
+            f"The truth describes values of shape {tuple(truth.mean.shape)}, but the targets have shape "
+            f"{tuple(shape)}. Give a {'Multitask' * multitask}MultivariateNormal over them, or a model that gives one."
+        )
+    return truth
 
 
 def truth_columns(live: LiveModel, truth: Any) -> Tensor:
     """(b, n, k + n): the true mean for each of the k replicates, then a root of k times the true covariance."""
-    if isinstance(truth, gpytorch.models.ExactGP):
-        truth = marginal_at(truth, live.model.train_inputs, live.device)
-    if not isinstance(truth, MultivariateNormal):
-        raise ArgumentError(f"truth= takes an ExactGP or a MultivariateNormal, not a {type(truth).__name__}.")
-    observations = live.observations
+    observations, multitask = live.observations, live.observations.multitask
+    truth = true_law(truth, live.model.train_inputs, observations.shape, multitask, live.device)
     mean = truth.mean.detach().to(live.device, torch.float64)
-    batch = observations.shape[: len(observations.shape) - len(truth.event_shape)]
-    multitask = isinstance(truth, MultitaskMultivariateNormal)
-    if multitask != observations.multitask or mean.shape not in (observations.shape, observations.shape[len(batch) :]):
-        raise ArgumentError(
-            f"The truth describes values of shape {tuple(mean.shape)}, but the targets have shape "
-            f"{tuple(observations.shape)}. Give a {'Multitask' * observations.multitask}MultivariateNormal over them."
-        )
     lazy = getattr(truth, "lazy_covariance_matrix", None)
     covariance = (truth.covariance_matrix if lazy is None else dense(lazy.evaluate_kernel())).detach().to(mean)
     if multitask:

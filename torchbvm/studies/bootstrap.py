@@ -5,13 +5,12 @@ import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchbvm.errors import ArgumentError, require_count
+from torchbvm.errors import ArgumentError, require_count, require_level
 from torchbvm.inference.information import Information, information
 from torchbvm.inference.mle import MLE, mle
 from torchbvm.inference.posterior import Posterior, posterior
@@ -62,8 +61,7 @@ class Bootstrap:
 
     def interval(self, level: float = 0.95, kind: str = "percentile") -> Tensor:
         """(2, p): the refits' central interval or, if ``kind`` is "basic", its reflection about the estimate."""
-        if not (isinstance(level, Real) and 0 < level < 1):
-            raise ArgumentError(f"level must be a number between 0 and 1, such as 0.95, not {level!r}.")
+        require_level(level)
         if kind not in ("percentile", "basic"):
             raise ArgumentError(f'Unknown kind of interval {kind!r}. Choose "percentile" or "basic".')
         usable = self.theta.where(self.converged[:, None], torch.nan)

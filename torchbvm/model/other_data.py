@@ -1,0 +1,52 @@
+"""A user's model on other inputs and targets."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from gpytorch.distributions import MultitaskMultivariateNormal
+from gpytorch.likelihoods.noise_models import FixedGaussianNoise
+from torch import Tensor
+from torch.distributions import MultivariateNormal
+
+from torchbvm.errors import ModelError
+from torchbvm.model.private_copy import isolated_copy
+from torchbvm.model.substitutes import dense
+
+
+def on_inputs(original: Any, inputs: tuple[Tensor, ...]) -> Any:
+    """A copy of the model in train mode, with these training inputs. Its targets are still the old ones."""
+    model = isolated_copy(original).train()  # first, because BoTorch swaps its untransformed inputs back in here
+    own, model.train_inputs = model.train_inputs, inputs
+    noise = getattr(model.likelihood, "noise_covar", None)
+    if not isinstance(noise, FixedGaussianNoise):
+        return model
+    if (noise.noise == noise.noise[..., :1]).all():
+        noise.noise = noise.noise[..., :1].repeat_interleave(inputs[0].shape[-2], -1)
+    elif own and not same_inputs(own, inputs):
+        raise ModelError(
+            "The model has a fixed noise for each of its own points, so it says nothing about other inputs. Keep its "
+            "inputs, by leaving out any sizes= and design=, or give it one noise for all points."
+        )
+    return model
+
+
+def same_inputs(first: tuple[Tensor, ...], second: tuple[Tensor, ...]) -> bool:
+    return len(first) == len(second) and all(a.to(b).equal(b) for a, b in zip(first, second, strict=True))
+
+
+def drawn_targets(law: MultivariateNormal, batch: torch.Size, normal: Callable[[torch.Size], Tensor]) -> Tensor:
+    """One draw, (*batch, *event), in float64. ``normal`` gives standard normal numbers of a shape."""
+    lazy = getattr(law, "lazy_covariance_matrix", None)
+    covariance = (law.covariance_matrix if lazy is None else dense(lazy.evaluate_kernel())).detach().double()
+    factor, failed = torch.linalg.cholesky_ex(covariance)
+    if failed.any():
+        raise ModelError(
+            "The covariance that the data should be drawn from is not positive definite. Raise the noise of the model "
+            "or of the truth."
+        )
+    mean = law.loc.detach().double()
+    flat = mean + (factor @ normal(batch + mean.shape[-1:]).to(mean)[..., None])[..., 0]
+    if isinstance(law, MultitaskMultivariateNormal) and not vars(law)["_interleaved"]:
+        return flat.unflatten(-1, law.event_shape[::-1]).mT
+    return flat.unflatten(-1, law.event_shape)

@@ -1,0 +1,99 @@
+"""Repeat the whole analysis on simulated data sets of several sizes."""
+
+import functools
+import os
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Executor
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchbvm.diagnostics.findings import VERDICTS
+from torchbvm.errors import ArgumentError, require_count
+from torchbvm.inference.posterior import require_method
+from torchbvm.model.checks import check_size
+from torchbvm.model.problem import as_problem
+from torchbvm.numerics.isolation import autograd_available
+from torchbvm.samplers.contract import Method
+from torchbvm.studies.checkpoint import Checkpoint
+from torchbvm.studies.designs import Design, Rule
+from torchbvm.studies.experiment import Experiment
+from torchbvm.studies.runner import Runner
+from torchbvm.studies.simulation import Simulation
+
+
+@autograd_available()
+def simulate(
+    problem: Any,
+    sizes: Iterable[int] | None = None,
+    replicates: int = 200,
+    truth: Any = None,
+    design: Rule | None = None,
+    method: Method | None = None,
+    seed: int = 0,
+    executor: Executor | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    *,
+    fixed_design: bool = False,
+    chunk_size: int = 12,
+    progress: bool = True,
+) -> Simulation:
+    """Runs `diagnose` on data drawn from a model or a `Problem` as it stands, or from another ``truth``.
+
+    Args:
+        sizes: the numbers of inputs. Without these and a design, the model's own inputs are kept.
+        design: "uniform" (the default) or "sobol" in the box of the model's inputs; "expanding", which keeps their
+            density; or a function of n and a ``torch.Generator`` that returns inputs (n, d).
+        fixed_design: whether the replicates of one size share their inputs.
+        executor, checkpoint, chunk_size: as for `bootstrap`.
+    """
+    require_count("seed", seed, 0)
+    require_count("replicates", replicates, 2)
+    problem = as_problem(problem)
+    require_method(method, len(problem.names))
+    own = problem.live.model.train_inputs
+    layout = Design(own, "uniform" if design is None and sizes is not None else design)
+    sizes = (own[0].shape[-2],) if sizes is None else _checked(sizes)
+    runner = Runner(len(sizes) * replicates, chunk_size, executor, progress)
+    check_size(problem.live.model, len(problem.names), problem.device, max(sizes))
+
+    experiment = Experiment(problem, layout, fixed_design, truth, method, seed)
+    numbers = _fingerprint(experiment, sizes)  # always, because it shows that every size can be simulated
+    labels = {"kind": "simulate", "seed": seed, "sizes": sizes, "replicates": replicates, "method": method}
+    labels |= {"parameters": problem.names, "coordinates": problem.coordinates.name}
+    labels |= {"fixed_design": fixed_design, "use of truth": truth is not None}
+    kept = None if checkpoint is None else Checkpoint(checkpoint, labels, numbers)
+    rows = runner.run("Simulation", functools.partial(_outcomes, experiment, sizes), kept)
+    results = {name: value.unflatten(0, (replicates, -1)).transpose(0, 1).contiguous() for name, value in rows.items()}
+    verdict = np.array(VERDICTS)[results.pop("verdict").numpy()]
+    return Simulation(experiment, sizes, verdict, **{name: value.to(problem.device) for name, value in results.items()})
+
+
+def _checked(sizes: Iterable[int]) -> tuple[int, ...]:
+    listed = tuple(sizes.tolist() if isinstance(sizes, Tensor | np.ndarray) else sizes) if np.iterable(sizes) else ()
+    for size in listed:
+        require_count("Each of the sizes", size, 2)
+    if not 0 < len(listed) == len(set(listed)):
+        raise ArgumentError(f"sizes= takes a list of different integers, such as [20, 50, 100], not {sizes!r:.80}.")
+    return listed
+
+
+@autograd_available()
+def _outcomes(experiment: Experiment, sizes: Sequence[int], indices: Sequence[int]) -> dict[str, Tensor]:
+    """The sizes take turns, so that chunks cost about the same."""
+    outcomes = [experiment.outcome(sizes[index % len(sizes)], index // len(sizes)) for index in indices]
+    return {name: torch.stack([outcome[name] for outcome in outcomes]) for name in outcomes[0]}
+
+
+def _fingerprint(experiment: Experiment, sizes: Sequence[int]) -> dict[str, Tensor]:
+    """The first replicate of each size stands for the model, the design and the truth."""
+    problem, points = experiment.problem, experiment.problem.scales.near_typical(3)
+    points = torch.cat([points, problem.live.parameters.current[None]])
+    values, priors = [], []
+    for size in sizes:
+        first = experiment.replicate(size, 0)
+        values.append(first.natural_likelihood.value(points))
+        priors += [first.priors.log_density(points), *first.priors.search_box]
+    return {"model, design or truth": torch.cat(values), "priors": torch.cat(priors)}
