@@ -23,6 +23,9 @@ tiny problem. Short runs are repeated with up to five seeds, and the median is s
 In the `bootstrap` section BoTorch's loop is timed for 50 refits, and scaled up. In the `gpu` section so is the
 CPU, for two whole chunks of refits.
 
+In the `study` section NumPyro takes 200 warm-up steps and 1,000 draws on two data sets of each size, and we diagnose
+40. Both are scaled up.
+
 In the `untuned` section each stage reuses the one before, so posterior(model) costs the first three together, and
 the Cholesky share is of that sum.
 """
@@ -32,7 +35,7 @@ import platform
 from importlib.metadata import distributions
 
 from bench.race import CONTENDERS, race
-from bench.sections import SECTIONS
+from bench.sections import SECTIONS, study
 from untuned import UNTUNED
 from workloads import WORKLOADS
 
@@ -40,7 +43,7 @@ PACKAGES = ("torch", "gpytorch", "botorch", "pyro-ppl", "numpyro", "jax", "pymc"
 
 
 def main() -> None:
-    known = ["posterior", *SECTIONS]
+    known = ["posterior", *SECTIONS, "study"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(known)} (default: all)")
     parser.add_argument("--workloads", nargs="+", choices=[*WORKLOADS, *UNTUNED], help="peers run the first four only")
@@ -57,6 +60,8 @@ def main() -> None:
         if section == "posterior":
             workloads = [name for name in options.workloads or WORKLOADS if name in WORKLOADS]
             race(workloads, options.contenders, options.effort)
+        elif section == "study":
+            study()
         else:
             SECTIONS[section].run(options.workloads)
 

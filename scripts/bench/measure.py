@@ -7,7 +7,7 @@ from typing import TypedDict
 from workloads import Workload
 
 EFFECTIVE_DRAWS = 1000
-REFITS = 1000
+REFITS, REPLICATES = 1000, 200
 WARMING = Workload(30, 2, matern=True)  # solved first and untimed, so that no timing includes loading code
 
 

@@ -15,11 +15,12 @@ import psutil
 import torch
 from arviz_stats.base import array_stats
 from gpytorch.models import ExactGP
+from paper_model import paper_problem
 from untuned import UNTUNED
 from workloads import WORKLOADS, Model
 
 import torchbvm as bvm
-from bench.measure import EFFECTIVE_DRAWS, REFITS, WARMING, Estimate, repeated
+from bench.measure import EFFECTIVE_DRAWS, REFITS, REPLICATES, WARMING, Estimate, repeated
 from torchbvm.studies.bootstrap import default_chunk_size
 
 _CHAINS = {"nuts": bvm.NUTS, "batched": bvm.BatchedHMC}
@@ -76,6 +77,14 @@ def bootstrap(name: str) -> float:
     bvm.bootstrap(Model(WARMING), 10, progress=False)
     refit = partial(bvm.bootstrap, replicates=REFITS, progress=False)
     return median(repeated(lambda seed: _timed(partial(refit, seed=seed), _model(name))[1]))
+
+
+def study(size: int) -> float:
+    """Seconds for the paper's study at one size, scaled up from a fifth of the replicates."""
+    bvm.simulate(paper_problem(), [7], 2, progress=False)
+    return (
+        5 * _timed(partial(bvm.simulate, sizes=[size], replicates=REPLICATES // 5, progress=False), paper_problem())[1]
+    )
 
 
 def on_device(name: str, device: str) -> dict[str, float] | None:

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from paper_model import SIZES
 from untuned import UNTUNED
 from workloads import WORKLOADS
 
 from bench.isolation import isolated
-from bench.measure import REFITS
+from bench.measure import REFITS, REPLICATES
 from bench.tables import Row, print_table
 
 
@@ -78,6 +79,17 @@ def _gpu(name: str) -> Row | None:
 
 def _untuned(name: str) -> Row | None:
     return isolated("ours.stages", name)
+
+
+def study() -> None:
+    seconds = {size: (isolated("ours.study", size), isolated("theirs.study", size)) for size in SIZES}
+    if all(map(all, seconds.values())):
+        seconds["all"] = tuple(map(sum, zip(*seconds.values(), strict=True)))
+    rows = (
+        {"n": size, "simulate s": ours, "loop of NumPyro s": theirs, "speed-up": ours and theirs and theirs / ours}
+        for size, (ours, theirs) in seconds.items()
+    )
+    print_table(f"The paper's study, with {REPLICATES} replicates", rows)
 
 
 SECTIONS = {

@@ -4,13 +4,14 @@ import importlib
 import statistics
 
 import numpy as np
+import torch
 from arviz_stats.base import array_stats
 from peers import NotInstalledError
 from workloads import WORKLOADS
 
-from bench.measure import EFFECTIVE_DRAWS, REFITS, WARMING, Estimate, repeated
+from bench.measure import EFFECTIVE_DRAWS, REFITS, REPLICATES, WARMING, Estimate, repeated
 
-TIMED_REFITS = 50
+TIMED_REFITS, TIMED_FITS = 50, 2
 
 
 def posterior(module: str, workload: str, warmup: int, draws: int) -> Estimate | str:
@@ -43,3 +44,21 @@ def bootstrap(workload: str) -> float:
 
     refit_seconds(WARMING, 2)
     return refit_seconds(WORKLOADS[workload], TIMED_REFITS) * REFITS / TIMED_REFITS
+
+
+def study(size: int) -> float:
+    """Seconds for a loop of NumPyro's fits to the paper's data sets of one size, scaled up from a few."""
+    from paper_model import paper_problem
+    from peers.numpyro_nuts import sample_paper
+
+    import torchbvm as bvm
+
+    ours = bvm.simulate(paper_problem(), [size], TIMED_FITS, progress=False)
+    seconds = 0.0
+    for index in range(TIMED_FITS):
+        model = ours.replicate(size, index).model_at(torch.ones(1))
+        chain = sample_paper(model.train_inputs[0].numpy(), model.train_targets.numpy(), 200, 1000, seed=index)
+        seconds += chain.warmup_seconds + chain.sampling_seconds
+        error = float(array_stats.mcse(chain.draws.T, method="mean"))
+        assert abs(chain.draws.mean() - ours.posterior_mean[0, index].item()) < 5 * error, "the posteriors differ"
+    return seconds * REPLICATES / TIMED_FITS

@@ -1,11 +1,13 @@
 """NumPyro's NUTS with a dense mass matrix, and the squared differences computed once."""
 
 import time
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
+import paper_model as paper
 from numpyro import distributions
 from numpyro.infer import NUTS, init_to_mean
 from numpyro.infer.hmc import HMCState
@@ -30,6 +32,25 @@ def sample(workload: Workload, warmup: int, draws: int, seed: int) -> Chain:
         covariance = jnp.exp(theta[OUTPUTSCALE]) * correlation + jnp.exp(theta[NOISE]) * identity
         numpyro.sample("y", distributions.MultivariateNormal(theta[MEAN], covariance, validate_args=False), obs=y)
 
+    return _chain(model, workload.d + 3, warmup, draws, seed)
+
+
+def sample_paper(x: np.ndarray, y: np.ndarray, warmup: int, draws: int, seed: int) -> Chain:
+    """The precision of the paper's model, for inputs (n, 1) and targets (n,)."""
+    numpyro.enable_x64()
+    differences, noise = jnp.asarray(squared_differences(x)[0]), paper.NOISE * jnp.eye(len(y))
+
+    def model() -> None:
+        theta = numpyro.sample("theta", distributions.Uniform(paper.LEAST, paper.GREATEST))
+        covariance = jnp.exp(-theta * differences / 2) + noise
+        numpyro.sample("y", distributions.MultivariateNormal(0.0, covariance, validate_args=False), obs=y)
+
+    chain = _chain(model, 1, warmup, draws, seed)
+    return chain._replace(draws=paper.LEAST + (paper.GREATEST - paper.LEAST) / (1 + np.exp(-chain.draws)))
+
+
+def _chain(model: Callable[[], None], dimension: int, warmup: int, draws: int, seed: int) -> Chain:
+    """The draws are in NumPyro's unconstrained space."""
     kernel = NUTS(model, dense_mass=True, init_strategy=init_to_mean)
     state = kernel.init(jax.random.PRNGKey(seed), warmup)
 
@@ -38,7 +59,7 @@ def sample(workload: Workload, warmup: int, draws: int, seed: int) -> Chain:
             state = kernel.sample(carry[0], (), {})
             return state, carry[1].at[index].set(state.z["theta"])
 
-        return jax.lax.fori_loop(0, count, transition, (state, jnp.zeros((max(warmup, draws), workload.d + 3))))
+        return jax.lax.fori_loop(0, count, transition, (state, jnp.zeros((max(warmup, draws), dimension))))
 
     # MCMC.run compiles as it goes. An executable built ahead of time cannot: it raises if its inputs change type.
     compiled = jax.jit(advance).lower(state, warmup).compile()

@@ -140,7 +140,8 @@ def test_the_named_designs():
         ("multitask_task_major", 70),
         ("replicated_targets", 70),
         ("botorch_default", 70),
-        ("botorch_normalize_eval", 70),
+        ("botorch_warp_log", 70),
+        ("botorch_normalize_eval", None),
         ("botorch_two_outputs", None),
     ],
 )

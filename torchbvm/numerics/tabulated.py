@@ -12,7 +12,7 @@ from torchbvm.numerics.gaussian import Expansion
 from torchbvm.numerics.likelihood import Likelihood
 from torchbvm.numerics.maximiser import Slope
 
-_DEGREES = (32, 64, 128, 256)  # each keeps the nodes of the one before
+_DEGREES = (24, 48, 96, 192, 384)  # each keeps the nodes of the one before
 _TOLERANCE = 1e-6  # in log likelihood
 _OVERHANG = 1e-4  # of the half width: enough for a difference quotient at an edge
 
