@@ -31,7 +31,7 @@ def one_dimension() -> plt.Figure:
     weak = bvm.simulate(paper_problem(precision=0.1, least=1e-4), [50], 40, progress=False)
     first = int(weak.at_boundary[0, :, 0].nonzero()[0])
     bvm.plots.marginal(bvm.diagnose(weak.replicate(50, first), progress=False), ax=right)
-    right.set_title(f"n = 50, true value 0.1: {int(weak.at_boundary.sum())} of 40 data sets peak at 0")
+    right.set(title=f"n = 50, true value 0.1: one of {int(weak.at_boundary.sum())} in 40", xlim=(-0.1, 3))
     return figure
 
 

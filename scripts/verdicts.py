@@ -6,6 +6,7 @@ Each model has default priors, and its data are drawn from the model itself at f
 """
 
 import argparse
+import functools
 import math
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
@@ -27,6 +28,8 @@ CASES = {
     "RBF, long": (math.inf, [0.2], 0.1, True),
     "Matérn 1/2": (0.5, [0.05], 0.2, False),
     "Matérn 3/2": (1.5, [0.04], 0.3, True),
+    "Matérn 5/2": (2.5, [0.03], 0.1, False),
+    "RBF, d = 2": (math.inf, [0.12, 0.2], 0.1, False),
     "Matérn 5/2, d = 2": (2.5, [0.12, 0.25], 0.05, True),
 }
 
@@ -34,7 +37,8 @@ CASES = {
 def model(smoothness: float, lengthscales: list[float], noise: float, with_mean: bool) -> Regression:
     columns = len(lengthscales)
     x = torch.linspace(0, 1, 10, dtype=torch.float64)[:, None].repeat(1, columns)
-    kernel = kernels.MaternKernel(smoothness, ard_num_dims=columns) if smoothness < math.inf else kernels.RBFKernel()
+    family = functools.partial(kernels.MaternKernel, smoothness) if smoothness < math.inf else kernels.RBFKernel
+    kernel = family(ard_num_dims=columns)
     built = Regression(x, x[:, 0], kernel, None if with_mean else means.ZeroMean())
     kernel.lengthscale, built.covar_module.outputscale, built.likelihood.noise = torch.tensor(lengthscales), 1.0, noise
     return built
