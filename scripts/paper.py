@@ -47,6 +47,8 @@ def against_size(studies: dict[str, bvm.Simulation]) -> plt.Figure:
     for ax, name in zip(axes, ("tail_probability", "hellinger", "wald_coverage"), strict=True):
         for label, study in studies.items():
             bvm.plots.trend(study, name, label=label, ax=ax)
+    for ax in axes[:2]:
+        ax.get_legend().remove()
     axes[0].axhline(normal_tail(1), color="grey", linestyle=":")
     axes[1].set_yscale("log")
     axes[2].axhline(0.95, color="grey", linestyle=":")

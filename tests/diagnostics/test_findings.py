@@ -265,3 +265,11 @@ def test_a_truth_beyond_the_box():
     truth = MultivariateNormal(torch.full((20,), 30.0), torch.eye(20))
     report = diagnosed(unknown_mean(bvm.Box(-9.0, 9.0)), truth=truth)
     assert found(report) == {"truth_on_boundary": (MEAN,)}
+
+
+def test_the_noise_in_many_masses_does_not_spoil_the_verdict():
+    """The posterior is exactly normal."""
+    x, y = normals(80, 24, seed=1), normals(80)
+    kernel = kernels.RBFKernel().initialize(lengthscale=0.01).requires_grad_(False)
+    problem = bvm.Problem(PlainGP(x, y, kernel, means.LinearMean(24), known_noise(y, 0.1)))
+    assert {bvm.diagnose(problem, seed=seed, progress=False).verdict for seed in (0, 8, 15)} == {"trustworthy"}

@@ -20,6 +20,7 @@ from torchbvm.inference.mle import MLE
 from torchbvm.inference.posterior import Posterior
 from torchbvm.text import listed, rounded
 
+_USUAL_ERROR = 0.01  # in a mass, from a thousand effective draws
 _UNRESOLVED_MASS = 0.03  # an error in the mass beyond which the thresholds cannot be told apart
 _NOT_REJECTED = HALF_WIDTH**2 / 2  # by a likelihood-ratio test at 5%
 _RIVAL = 3.0  # a likelihood ratio of 20
@@ -181,7 +182,8 @@ class Examination:
 
     def _misses(self, remedy: str) -> Iterator[Finding]:
         mass, error = self._wald.mass, self._wald.mass_error
-        low = mass - error  # so that noise does not earn a better verdict
+        # Much noise must not earn a better verdict. A little already counts against the least of many masses.
+        low = mass - (error - _USUAL_ERROR).clamp_min(0)
         short = (low < TRUSTWORTHY_MASS) & ~self._unresolved()
         if not short.any():
             return
