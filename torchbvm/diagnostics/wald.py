@@ -17,7 +17,7 @@ HALF_WIDTH = 1.959963984540054  # of a normal 95% interval, in standard errors
 class Wald:
     """All in the problem's coordinates. For a parameter without a standard error, the mass and width are NaN."""
 
-    standard_error: Tensor  # (p,)
+    covariance: Tensor  # (p, p), the inverse of the observed information
     ends: Tensor  # (2, p)
     posterior_ends: Tensor  # (2, p), with 2.5% of the posterior beyond each
     mass: Tensor  # (p,), the posterior probability between the `ends`
@@ -29,7 +29,12 @@ class Wald:
         ends = torch.stack([information.theta - reach, information.theta + reach])
         inside = as_probability(posterior.points.probability_between(*ends), posterior.points)
         mass, error = (part.where(reach.isfinite(), math.nan) for part in inside)
-        return Wald(information.standard_error, ends, posterior.quantile([0.025, 0.975]), mass, error)
+        return Wald(information.covariance, ends, posterior.quantile([0.025, 0.975]), mass, error)
+
+    @property
+    def standard_error(self) -> Tensor:
+        """(p,)"""
+        return self.covariance.diagonal().sqrt()
 
     @property
     def relative_width(self) -> Tensor:

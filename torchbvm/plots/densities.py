@@ -8,7 +8,6 @@ from torch import Tensor
 
 from torchbvm.diagnostics import Report
 from torchbvm.errors import ArgumentError
-from torchbvm.inference.information import at_maximum
 from torchbvm.inference.posterior import Posterior
 from torchbvm.plots.canvas import axes, position
 
@@ -26,14 +25,16 @@ def marginal(result: Report | Posterior, parameter: str | int = 0, ax: "Axes | N
     index, points, ax = position(parameter, posterior.names), posterior.points, axes(ax)
     values, (lower, upper) = points.points[:, index].cpu(), posterior.quantile(_SHOWN)[:, index].tolist()
     if len(posterior.names) == 1:
-        shown = values.argsort()[(values.sort().values >= lower) & (values.sort().values <= upper)]
+        ordered, order = values.sort()
+        shown = order[(ordered >= lower) & (ordered <= upper)]
         ax.plot(values[shown], (points.log_density - points.log_totals[0]).exp().cpu()[shown], label="posterior")
     else:
         weights = points.weights[0].cpu()
         ax.hist(values, 30, range=(lower, upper), density=True, weights=weights, alpha=0.6, label="posterior")
     if isinstance(result, Report) and (error := float(result.wald.standard_error[index])) < math.inf:
         centre = float(result.mle.theta[index])
-        x = torch.linspace(min(lower, centre - 3 * error), max(upper, centre + 3 * error), 400, device="cpu")
+        ends = min(lower, centre - 3 * error), max(upper, centre + 3 * error)
+        x = torch.linspace(*ends, 400, dtype=values.dtype, device="cpu")
         ax.plot(x, (-0.5 * ((x - centre) / error).square()).exp() / (error * math.sqrt(2 * math.pi)), **_NORMAL)  # type: ignore[arg-type]
     ax.set_xlabel(posterior.problem.coordinates.labels[index], parse_math=False)
     ax.set(ylabel="density", ylim=(0, None))
@@ -62,7 +63,7 @@ def joint(
     else:
         ax.plot(*posterior.sample(1000)[:, pair].T.cpu(), ".", alpha=0.3, label="posterior")
     if isinstance(result, Report) and result.wald.standard_error[pair].isfinite().all():
-        covariance = at_maximum(result.mle).covariance[pair][:, pair]
+        covariance = result.wald.covariance[pair][:, pair]
         ax.plot(*_ellipses(result.mle.theta[pair].cpu(), covariance.cpu()), **_NORMAL)  # type: ignore[arg-type]
     labels = posterior.problem.coordinates.labels
     ax.set_xlabel(labels[pair[0]], parse_math=False)

@@ -52,7 +52,9 @@ class Checkpoint:
         ]
         # Not exactly, so that a study can go on on another device.
         differences = differences or [
-            name for name, value in numbers.items() if not kept_numbers[name].allclose(value.cpu(), 1e-6, 0.0)
+            name
+            for name, value in numbers.items()
+            if not kept_numbers[name].allclose(value.cpu(), 1e-6, 0.0, equal_nan=True)
         ]
         if differences:
             raise CheckpointError(
