@@ -25,6 +25,12 @@ def pytest_configure(config):
         config.add_cleanup(stack.close)
 
 
+@pytest.fixture(autouse=True)
+def same_data_every_run():
+    """Torch seeds its global generator at random, and some tests draw their data from it."""
+    torch.default_generator.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def dataset():
     """``dataset("topo")`` gives the numeric columns of a published data set, or skips the test if it is absent."""
