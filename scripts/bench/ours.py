@@ -82,9 +82,8 @@ def bootstrap(name: str) -> float:
 def study(size: int) -> float:
     """Seconds for the paper's study at one size, scaled up from a fifth of the replicates."""
     bvm.simulate(paper_problem(), [7], 2, progress=False)
-    return (
-        5 * _timed(partial(bvm.simulate, sizes=[size], replicates=REPLICATES // 5, progress=False), paper_problem())[1]
-    )
+    fifth = partial(bvm.simulate, sizes=[size], replicates=REPLICATES // 5, progress=False)
+    return 5 * _timed(fifth, paper_problem())[1]
 
 
 def on_device(name: str, device: str) -> dict[str, float] | None:

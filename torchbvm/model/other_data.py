@@ -11,7 +11,7 @@ from torch.distributions import MultivariateNormal
 
 from torchbvm.errors import ModelError
 from torchbvm.model.private_copy import isolated_copy
-from torchbvm.model.substitutes import dense
+from torchbvm.model.substitutes import dense_covariance
 
 
 def on_inputs(original: Any, inputs: tuple[Tensor, ...]) -> Any:
@@ -37,9 +37,7 @@ def same_inputs(first: tuple[Tensor, ...], second: tuple[Tensor, ...]) -> bool:
 
 def drawn_targets(law: MultivariateNormal, batch: torch.Size, normal: Callable[[torch.Size], Tensor]) -> Tensor:
     """One draw, (*batch, *event), in float64. ``normal`` gives standard normal numbers of a shape."""
-    lazy = getattr(law, "lazy_covariance_matrix", None)
-    covariance = (law.covariance_matrix if lazy is None else dense(lazy.evaluate_kernel())).detach().double()
-    factor, failed = torch.linalg.cholesky_ex(covariance)
+    factor, failed = torch.linalg.cholesky_ex(dense_covariance(law).double())
     if failed.any():
         raise ModelError(
             "The covariance that the data should be drawn from is not positive definite. Raise the noise of the model "

@@ -55,6 +55,12 @@ def dense(matrix: Any) -> Tensor:
     return matrix.to_dense()
 
 
+def dense_covariance(law: Any) -> Tensor:
+    """Of torch's ``MultivariateNormal`` or GPyTorch's, detached."""
+    lazy = getattr(law, "lazy_covariance_matrix", None)
+    return (law.covariance_matrix if lazy is None else dense(lazy.evaluate_kernel())).detach()
+
+
 def kernel_and_noise(covariance: Any) -> tuple[Tensor, Tensor]:
     """A covariance as a matrix (..., n, n) and a diagonal (..., n) to add to it."""
     terms = covariance.linear_ops if isinstance(covariance, operators.SumLinearOperator) else [covariance]

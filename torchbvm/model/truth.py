@@ -11,7 +11,7 @@ from torch.distributions import MultivariateNormal
 from torchbvm.errors import ArgumentError
 from torchbvm.model.live import LiveModel, marginal_at
 from torchbvm.model.other_data import on_inputs
-from torchbvm.model.substitutes import dense
+from torchbvm.model.substitutes import dense_covariance
 
 
 def true_law(
@@ -36,8 +36,7 @@ def truth_columns(live: LiveModel, truth: Any) -> Tensor:
     observations, multitask = live.observations, live.observations.multitask
     truth = true_law(truth, live.model.train_inputs, observations.shape, multitask, live.device)
     mean = truth.mean.detach().to(live.device, torch.float64)
-    lazy = getattr(truth, "lazy_covariance_matrix", None)
-    covariance = (truth.covariance_matrix if lazy is None else dense(lazy.evaluate_kernel())).detach().to(mean)
+    covariance = dense_covariance(truth).to(mean)
     if multitask:
         interleaved = vars(truth)["_interleaved"]
         numbered = torch.arange(covariance.shape[-1], device=live.device)

@@ -57,8 +57,8 @@ class Experiment:
         return {
             **dict.fromkeys((*PER_PARAMETER, *COVERAGES), vector),
             **dict.fromkeys(STATISTICS, vector[0]),
-            "at_boundary": ~vector.isnan(),
-            "failed": vector[0].isnan(),
+            "at_boundary": torch.zeros_like(vector, dtype=torch.bool),
+            "failed": vector.new_tensor(True, dtype=torch.bool),
             "verdict": vector.new_tensor(VERDICTS.index("undetermined"), dtype=torch.long),
         }
 
