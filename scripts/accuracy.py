@@ -14,7 +14,6 @@ instead, which has almost no noise but would hide a bias. `calibration` ranks tr
 import argparse
 import sys
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -98,9 +97,8 @@ def calibration(method: str, replicates: int) -> Row:
 def refits(name: str, folder: Path | None, replicates: int) -> Row:
     problem = hard_problem(name, "flat", folder)
     result = bvm.bootstrap(problem, replicates, progress=False)
-    data = simulated(problem, result.mle.natural, 0, range(replicates))
-    searches = (Search(problem, replace(data, columns=columns[None])) for columns in data.columns)
-    gaps = torch.stack([finish(search, search.optima()).log_likelihood for search in searches]) - result.log_likelihood
+    search = Search(problem, simulated(problem, result.mle.natural, 0, range(replicates)))
+    gaps = finish(search, search.optima()).summits.log_likelihood - result.log_likelihood
     counts = {"lower by 0.01": gaps > 0.01, "lower by 0.5": gaps > 0.5, "higher by 0.01": gaps < -0.01}
     return {"problem": name, "p": len(problem.names), **{label: int(flags.sum()) for label, flags in counts.items()}}
 

@@ -21,10 +21,10 @@ tiny problem. Short runs are repeated with up to five seeds, and the median is s
 "largest z" compares a contender's posterior means with ours, in units of their joint Monte Carlo error.
 
 In the `bootstrap` section BoTorch's loop is timed for 50 refits, and scaled up. In the `gpu` section so is the
-CPU, for two whole chunks of refits.
+CPU, for two whole chunks of refits, and in `gpu-study` for 8 to 200 data sets.
 
-In the `study` section NumPyro takes 200 warm-up steps and 1,000 draws on two data sets of each size, and we diagnose
-40. Both are scaled up.
+In the `study` section NumPyro takes 200 warm-up steps and 1,000 draws on two data sets of each size, and is
+scaled up.
 
 In the `untuned` section each stage reuses the one before, so posterior(model) costs the first three together, and
 the Cholesky share is of that sum.

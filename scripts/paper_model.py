@@ -24,9 +24,13 @@ class PaperModel(gpytorch.models.ExactGP):
 
 
 def paper_problem(
-    coordinates: str = "precision", dimension: int = 1, precision: float = PRECISION, least: float = LEAST
+    coordinates: str = "precision",
+    dimension: int = 1,
+    precision: float = PRECISION,
+    least: float = LEAST,
+    device: str | None = None,
 ) -> bvm.Problem:
     """Its inputs only mark out the unit cube and, for an expanding design, the density of 50 points."""
     model = PaperModel(torch.linspace(0, 1, 50, dtype=torch.float64)[:, None].repeat(1, dimension))
     model.kernel.lengthscale = torch.tensor(precision**-0.5, dtype=torch.float64)
-    return bvm.Problem(model, coordinates, {"kernel.lengthscale": bvm.Box(GREATEST**-0.5, least**-0.5)})
+    return bvm.Problem(model, coordinates, {"kernel.lengthscale": bvm.Box(GREATEST**-0.5, least**-0.5)}, device=device)

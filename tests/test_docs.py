@@ -1,10 +1,13 @@
 """Every Python example in the README and the docs runs. A page's examples share a namespace, and run in order."""
 
+import inspect
 import re
 from pathlib import Path
 
 import pytest
 import torch
+
+from torchbvm.diagnostics import symptoms, wording
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -24,7 +27,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 
 
 def test_every_finding_is_in_the_manual():
-    source = (ROOT / "torchbvm" / "diagnostics" / "examination.py").read_text("utf-8")
-    codes = set(re.findall(r'(?:_each|Finding)\(\s*"(\w+)"', source))
+    source = "".join(map(inspect.getsource, (symptoms, wording)))
+    names = re.findall(r'(?:yield |Finding\(\s*|append\(\()"(\w+)", ', source)
+    codes = {wording._CODES.get(name, name) for name in names}
     findings = (ROOT / "docs" / "report.md").read_text("utf-8").partition("## Findings")[2].partition("\n## ")[0]
     assert set(re.findall(r"^\| `(\w+)` \|", findings, re.MULTILINE)) == codes != set()

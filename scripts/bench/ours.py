@@ -80,10 +80,23 @@ def bootstrap(name: str) -> float:
 
 
 def study(size: int) -> float:
-    """Seconds for the paper's study at one size, scaled up from a fifth of the replicates."""
+    """Seconds for the paper's study at one size."""
     bvm.simulate(paper_problem(), [7], 2, progress=False)
-    fifth = partial(bvm.simulate, sizes=[size], replicates=REPLICATES // 5, progress=False)
-    return 5 * _timed(fifth, paper_problem())[1]
+    return _timed(partial(bvm.simulate, sizes=[size], replicates=REPLICATES, progress=False), paper_problem())[1]
+
+
+def replicates(name: str, count: int, device: str = "cpu") -> dict[str, float] | None:
+    """Seconds and peak resident bytes for a study on fresh designs: of a fitted workload, or as in "paper-200"."""
+    if device == "cuda" and not torch.cuda.is_available():
+        return None
+    if name in WORKLOADS:
+        size, problem = WORKLOADS[name].n, bvm.Problem(bvm.mle(_model(name).to(device)).to_model())
+    else:
+        size, problem = int(name.removeprefix("paper-")), paper_problem(device=device)
+    simulate = partial(bvm.simulate, progress=False)
+    simulate(problem, [20], 4)
+    seconds = _timed(partial(simulate, sizes=[size], replicates=count), problem)[1]
+    return {"seconds": seconds, "bytes": _peak_bytes()}
 
 
 def on_device(name: str, device: str) -> dict[str, float] | None:
@@ -122,7 +135,7 @@ def memory(name: str) -> dict[str, int]:
     gc.collect()
     baseline = psutil.Process().memory_info().rss
     _diagnose(model)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak = _peak_bytes()
     p = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     return {"bytes": peak - baseline, "n": model.train_targets.numel(), "d": model.train_inputs[0].shape[-1], "p": p}
 
@@ -148,6 +161,10 @@ def stages(name: str) -> dict[str, Any]:
         "worst ESS": float(result.ess.min()),
         "Cholesky %": 100 * sum(times) / (problem_seconds + mle_seconds + posterior_seconds),
     }
+
+
+def _peak_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def _model(name: str) -> ExactGP:

@@ -11,6 +11,8 @@ from bench.isolation import isolated
 from bench.measure import REFITS, REPLICATES
 from bench.tables import Row, print_table
 
+_SCALED_FROM = {"paper-200": 200, "paper-500": 32, "mid": 32, "big": 8}  # replicates that one core is timed for
+
 
 class Section(NamedTuple):
     title: str
@@ -77,6 +79,21 @@ def _gpu(name: str) -> Row | None:
     return row
 
 
+def _gpu_study(name: str) -> Row | None:
+    if (gpu := isolated("ours.replicates", name, REFITS, "cuda")) is None:
+        return {"note": "no CUDA device, or failed"}
+    count = _SCALED_FROM.get(name, 32)
+    if (cpu := isolated("ours.replicates", name, count)) is None:
+        return None
+    one_core = cpu["seconds"] * REFITS / count
+    return {"one core s": one_core, "GPU s": gpu["seconds"], "speed-up": one_core / gpu["seconds"]}
+
+
+def _growth(name: str) -> Row | None:
+    peaks = {count: isolated("ours.replicates", name, count) for count in (REPLICATES, 10 * REPLICATES)}
+    return {f"{count:,} replicates, MiB": peak["bytes"] / 2**20 for count, peak in peaks.items() if peak}
+
+
 def _untuned(name: str) -> Row | None:
     return isolated("ours.stages", name)
 
@@ -100,5 +117,7 @@ SECTIONS = {
     "memory": Section("Peak memory of diagnose, above the baseline", _memory, ("big", "n2000")),
     "bootstrap": Section(f"A bootstrap of {REFITS:,} refits", _bootstrap, ("small", "mid", "ard"), needs_peer=True),
     "gpu": Section(f"A GPU against one core: the posterior, and {REFITS:,} refits", _gpu, (*WORKLOADS, "n2000")),
+    "gpu-study": Section(f"A GPU against one core: a study of {REFITS:,} data sets", _gpu_study, tuple(_SCALED_FROM)),
+    "growth": Section("Peak memory of a study", _growth, ("paper-50",)),
     "untuned": Section("Models that were not tuned to, stage by stage", _untuned, tuple(UNTUNED)),
 }

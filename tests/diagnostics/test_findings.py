@@ -23,7 +23,7 @@ from tests.inference import published
 from tests.inference.published import LENGTHSCALE, MEAN, NOISE, OUTPUTSCALE, drawn, known_noise, normals
 from tests.zoo import F64, PlainGP, scaled
 from torchbvm.diagnostics.peaks import has_separate_peaks
-from torchbvm.numerics.weighted import WeightedPoints
+from torchbvm.numerics.weighted import WeightedPoints, jackknife_rows
 
 EXACT = bvm.Grid(1e-5)  # for tests of a threshold
 
@@ -227,7 +227,7 @@ def test_too_few_points_leave_the_verdict_undetermined():
     exact = bvm.posterior(unknown_mean(), progress=False)
     draws, groups = exact.quantile(torch.linspace(0.01, 0.99, 24)), torch.arange(24)
     log_density = exact.problem.log_likelihood(draws) + exact.problem.log_prior(draws)
-    points = WeightedPoints.jackknifed(draws, log_density, exact.log_evidence.expand(24), groups)
+    points = WeightedPoints(draws, log_density, exact.log_evidence + jackknife_rows(groups, 24)[:, 0], random=True)
     report = diagnosed(dataclasses.replace(exact, points=points))
     assert (report.verdict, found(report)) == ("undetermined", {"mass_unresolved": (MEAN,)})
 

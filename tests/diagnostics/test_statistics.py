@@ -76,7 +76,7 @@ def test_mgf_gap_of_a_gamma_density():
 
 def test_mgf_gap_is_not_resolved_where_the_generating_function_is_infinite():
     # That of a standardised Gamma(16) ends at 4, short of the radius √21.
-    assert diagnostics.mgf_gap(*gamma_posterior(1), deviation=20) is None
+    assert diagnostics.mgf_gap(*gamma_posterior(1), deviation=20).value.isnan()
 
 
 def total_variation_between(first, second, lower, upper):

@@ -12,21 +12,20 @@ SPREADS = torch.tensor([1.0, 0.25, 0.6], dtype=torch.float64)
 
 
 def draws(spreads, steps):
-    """Three normal densities, so far apart that a point's place tells which chain it belongs to."""
+    """A chain on each of three normal densities."""
 
-    def forces(z):
-        own = (z[:, :1] - CENTRES).abs().argmin(1)
-        scaled = (z - CENTRES[own, None]) / spreads[own, None]
-        failed = scaled.isnan().any(-1)
-        return (0.5 * scaled.square().sum(-1)).masked_fill(failed, math.inf), (scaled / spreads[own, None]).nan_to_num()
+    def forces(z, wanted=None):
+        scaled = (z - CENTRES[:, None, None]) / spreads[:, None, None]
+        energy = (0.5 * scaled.square().sum(-1)).masked_fill(scaled.isnan().any(-1), math.inf)
+        return energy, (scaled / spreads[:, None, None]).nan_to_num()
 
     with borrowed_generator(0, torch.device("cpu")):
         chains = BatchedChains(forces, 0.4)
-        chains.restart(CENTRES[:, None].repeat(1, 2))
+        chains.restart(CENTRES[:, None, None].repeat(1, 1, 2))
         chains.tune(100, 0.8, chains.advance)
-        chains.restart(chains.draws()[:, -1])
+        chains.restart(chains.draws()[:, :, -1])
         chains.advance(steps)
-    return chains.draws()
+    return chains.draws()[:, 0]
 
 
 def test_each_chain_finds_its_own_step_size():

@@ -1,6 +1,5 @@
 """The choice of method, the hand-over when one fails, and bad arguments."""
 
-import importlib
 from dataclasses import replace
 
 import pytest
@@ -10,8 +9,7 @@ import torchbvm as bvm
 from scripts.hard_problems import hard_problem
 from scripts.workloads import WORKLOADS, Model
 from tests.model.more_models import plain
-
-module = importlib.import_module("torchbvm.inference.posterior")
+from torchbvm.inference import cascade
 
 
 def run(problem, method=None):
@@ -20,12 +18,12 @@ def run(problem, method=None):
 
 def starve(monkeypatch, **limits):
     """Cuts the budgets of the default's methods, by name."""
-    usual = module._cheapest_first
+    usual = cascade._cheapest_first
 
     def starved(dimension):
         return [replace(method, **limits.get(type(method).__name__, {})) for method in usual(dimension)]
 
-    monkeypatch.setattr(module, "_cheapest_first", starved)
+    monkeypatch.setattr(cascade, "_cheapest_first", starved)
 
 
 @pytest.mark.parametrize(("fixed", "successor"), [(["mean_module"], "Grid"), ([], "NUTS")])

@@ -30,26 +30,33 @@ PROBLEMS = {name: lambda name=name: built(name)[2] for name in NAMES} | {
 }
 
 
+def the_only(points):
+    """The data set of each."""
+    return torch.zeros(len(points), dtype=torch.long)
+
+
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_density_jacobian_and_gradient(name):
     problem = PROBLEMS[name]()
     target = PosteriorTarget(problem)
     peak = target.landmarks.peaks
-    v = peak.centres[0] + wobble(3, len(problem.names)) @ peak.factors[0].T.clamp(-0.5, 0.5)
-    log_density, theta, log_slope = target.evaluate(v)
+    v = peak.centres[0, 0] + wobble(3, len(problem.names)) @ peak.factors[0, 0].T.clamp(-0.5, 0.5)
+    log_density, theta, log_slope = target.evaluate(v, the_only(v))
     assert_near(log_density - log_slope, problem.log_likelihood(theta) + problem.log_prior(theta), 1e-9)
-    jacobian = differences(lambda points: target.evaluate(points).theta, v[0])
+    jacobian = differences(lambda points: target.evaluate(points, the_only(points)).theta, v[0])
     assert log_slope[0].item() == pytest.approx(jacobian.slogdet().logabsdet.item(), abs=1e-5)
-    value, gradient = target.value_and_gradient(v)
+    value, gradient = target.value_and_gradient(v, the_only(v))
     assert_near(value, log_density, 1e-10)
-    assert_near(gradient[1], differences(lambda points: target.evaluate(points).log_density, v[1]), 1e-5)
+    assert_near(
+        gradient[1], differences(lambda points: target.evaluate(points, the_only(points)).log_density, v[1]), 1e-5
+    )
 
 
 def test_a_mean_becomes_standard_normal_whatever_the_outputscale():
     target = PosteriorTarget(bvm.Problem(plain(), prior={"mean_module": torch.distributions.Normal(2.0, 5.0)}))
-    v = target.landmarks.peaks.centres[0].repeat(3, 1)
+    v = target.landmarks.peaks.centres[0, 0].repeat(3, 1)
     v[:, 1], v[:, 2] = 1.5, v[:, 2] + torch.tensor([-0.5, 0.0, 0.5])
-    assert target.value_and_gradient(v)[1][:, 1].tolist() == pytest.approx([-1.5] * 3, abs=0.02)
+    assert target.value_and_gradient(v, the_only(v))[1][:, 1].tolist() == pytest.approx([-1.5] * 3, abs=0.02)
 
 
 class SaturatingMean(means.ConstantMean):

@@ -67,7 +67,7 @@ def test_simulated_targets_come_from_the_model(name):
     points = moved(problem, 2)
     likelihood = simulated(problem, points[0], 0, range(300))
     everyone = torch.arange(300)
-    table = likelihood.table(points)
+    table = likelihood.table(points).T
     torch.testing.assert_close(table, torch.stack([likelihood.value(x.expand(300, -1), everyone) for x in points]))
     centre = replace(
         likelihood, columns=likelihood.moments(points[:1]).mean[..., None].expand_as(likelihood.columns[:1])

@@ -17,9 +17,9 @@ from tests.inference.published import known_noise
 from tests.model.oracles import built, fingerprint
 from tests.model.test_isolation import SURROUNDINGS, global_state
 from tests.zoo import F64, PlainGP, sample_data, scaled
-from torchbvm.diagnostics.report import STATISTICS
-from torchbvm.numerics.tabulated import Tabulated, tabulated
-from torchbvm.studies import experiment
+from torchbvm.diagnostics.assessment import STATISTICS
+from torchbvm.numerics.tabulated import tabulated
+from torchbvm.studies import outcomes
 
 
 def run(problem, sizes=None, replicates=2, **options):
@@ -29,7 +29,9 @@ def run(problem, sizes=None, replicates=2, **options):
 def first(problem, size, index=0, **options):
     """A replicate's problem, without the cost of any diagnosis."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(experiment.Experiment, "outcome", lambda self, *_: self._blank())
+        patch.setattr(
+            outcomes, "_or_halves", lambda each, *rest: outcomes._failed(each.problem.theta.repeat(len(rest[-1]), 1))
+        )
         study = run(problem, size and [size], **options)
     return study.replicate(study.sizes[0], index)
 
@@ -82,14 +84,13 @@ def test_the_series_is_the_likelihood_and_gives_way_to_it():
     problem = first(paper_problem(), 80)
     exact, space, box = problem.natural_likelihood, problem.scales.search_space, problem.priors.search_box
     series, points = tabulated(exact, space, box), torch.logspace(-1.5, 1, 300, dtype=F64)[:, None]
-    assert isinstance(series, Tabulated)
-    assert 0 < series.series(points).isnan().sum() < 200
+    assert 0 < (series.value(points) == exact.value(points)).sum() < 200
     torch.testing.assert_close(series.value(points), exact.value(points), rtol=0, atol=1e-6)
     steps = torch.tensor([1e-6], dtype=F64)
     slopes = (part.composed(space.to_natural).slope(points.log(), steps).gradient for part in (series, exact))
     torch.testing.assert_close(*slopes, rtol=1e-4, atol=1e-4)
     spiky = exact.composed(lambda x: 0.3 + 0.2 * (500 * x).sin())
-    assert tabulated(spiky, space, box) is spiky
+    assert tabulated(spiky, space, box).value(points).equal(spiky.value(points))
 
 
 def test_intervals_agree_with_scipys():
@@ -159,15 +160,14 @@ def test_the_targets_come_from_the_model(name, size):
 
 
 def test_failures_and_boundaries_are_counted(monkeypatch):
-    calls = []
+    analysed, spoilt = outcomes._analysed, first(paper_problem(precision=0.1), 20, 1).live.observations.columns
 
-    def sometimes(problem, *arguments, **options):
-        calls.append(problem)
-        if len(calls) == 2:
+    def sometimes(batch, *arguments):
+        if batch.problem.natural_likelihood.columns.isclose(spoilt).all((1, 2, 3)).any():
             raise bvm.ModelError("no start")
-        return bvm.diagnose(problem, *arguments, **options)
+        return analysed(batch, *arguments)
 
-    monkeypatch.setattr(experiment, "diagnose", sometimes)
+    monkeypatch.setattr(outcomes, "_analysed", sometimes)
     study = run(paper_problem(precision=0.1), [20], 8)
     edges = study.at_boundary[0, :, 0]
     assert study.failed[0].nonzero().tolist() == [[1]]
@@ -181,12 +181,13 @@ def test_failures_and_boundaries_are_counted(monkeypatch):
 
 def test_a_checkpoint_resumes_and_refuses_another_study(tmp_path, monkeypatch):
     options = {"sizes": [8, 30], "replicates": 3, "chunk_size": 2, "checkpoint": tmp_path}
-    run(paper_problem(), **options)
-    (tmp_path / "replicates-2.safetensors").unlink()
-    computed, outcome = [], experiment.Experiment.outcome
-    monkeypatch.setattr(experiment.Experiment, "outcome", lambda *args: computed.append(args[1:]) or outcome(*args))
-    assert str(run(paper_problem(), **options)) == str(usual())
-    assert computed == [(8, 1), (30, 1)]
+    whole = run(paper_problem(), **options)
+    (tmp_path / "replicates-3.safetensors").unlink()
+    computed, compute = [], outcomes._or_halves
+    monkeypatch.setattr(outcomes, "_or_halves", lambda *args: computed.append(args[2:]) or compute(*args))
+    resumed = run(paper_problem(), **options)
+    assert computed == [(30, (0, 1))]
+    assert str(resumed) == str(whole) == str(usual())
     for problem, changes, difference in [
         (paper_problem(), {"sizes": [8, 31]}, "sizes"),
         (paper_problem(), {"design": "sobol"}, "model, design or truth"),
@@ -235,7 +236,7 @@ def normal(n):
     ],
 )
 def test_bad_input_is_refused_before_any_work(name, options, message, monkeypatch):
-    monkeypatch.delattr(experiment.Experiment, "outcome")
+    monkeypatch.delattr(outcomes, "_or_halves")
     with pytest.raises(bvm.Error, match=message):
         run(built(name)[2], **options)
 

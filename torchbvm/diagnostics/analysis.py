@@ -3,22 +3,19 @@
 import math
 from typing import Any
 
-from torchbvm.diagnostics import gaps
-from torchbvm.diagnostics.ball import tail_and_hellinger
-from torchbvm.diagnostics.examination import Examination
-from torchbvm.diagnostics.findings import verdict_of
-from torchbvm.diagnostics.report import STATISTICS, Report, Row
-from torchbvm.diagnostics.surface import Surface
-from torchbvm.diagnostics.tilting import mgf_gap
+from torchbvm.diagnostics.assessment import DEVIATION, assess
+from torchbvm.diagnostics.findings import VERDICTS
+from torchbvm.diagnostics.report import Report, Row
 from torchbvm.diagnostics.wald import Wald
+from torchbvm.diagnostics.wording import findings
 from torchbvm.errors import ArgumentError, require_count
-from torchbvm.inference.information import Information, at_maximum, information
-from torchbvm.inference.mle import MLE, at_least_as_good, mle
+from torchbvm.inference.information import Information, under_truth
+from torchbvm.inference.mle import MLE
 from torchbvm.inference.posterior import Posterior, posterior
 from torchbvm.model.caveats import caveats
 from torchbvm.model.problem import as_problem
 from torchbvm.numerics.isolation import autograd_available
-from torchbvm.numerics.weighted import Estimate
+from torchbvm.numerics.stacks import select
 from torchbvm.samplers.contract import Method
 
 
@@ -29,7 +26,7 @@ def diagnose(
     truth: Any = None,
     seed: int = 0,
     progress: bool = True,
-    deviation: float = 3.0,
+    deviation: float = DEVIATION,
 ) -> Report:
     """Error bars for the hyperparameters of a model, a `Problem` or a `Posterior`, and whether to trust them.
 
@@ -45,52 +42,24 @@ def diagnose(
     problem = result.problem if result else as_problem(problem)
     if not (isinstance(deviation, int | float) and -len(problem.names) < deviation < math.inf):
         raise ArgumentError(f"deviation must be a number that keeps p + deviation positive, not {deviation!r}.")
-    under_truth = None if truth is None else information(problem, truth=truth)
+    central = None if truth is None else under_truth(problem, problem.expected_likelihood(truth))
     result = result or posterior(problem, method, seed, progress)
-
-    # The posterior's points are a second, wider search for the maximum, already paid for.
-    points = result.points
-    log_likelihoods = (points.log_density - problem.log_prior(points.points)).nan_to_num(-math.inf, -math.inf)
-    estimate = at_least_as_good(mle(problem), points.points, log_likelihoods)
-    at_estimate = information(problem) if estimate is mle(problem) else at_maximum(estimate)
-    curvature = under_truth or at_estimate
-
-    wald = Wald.of(at_estimate, result)
-    findings = Examination(estimate, at_estimate, result, wald, under_truth).findings()
-    statistics = _statistics(result, estimate, curvature, deviation, seed) if result.converged else {}
+    seen = select(assess(problem, result.points[None], result.converged, central, seed, deviation), 0)
+    estimate = MLE.of(problem, seen.estimates)
+    statistics = {name: statistic for name, statistic in seen.statistics.items() if statistic.value.isfinite()}
     return Report(
-        verdict_of(findings),
-        _rows(estimate, at_estimate, wald, result),
-        tuple(findings),
+        VERDICTS[int(seen.severity)],
+        _rows(estimate, seen.information, seen.wald, result),
+        tuple(findings(seen, result)),
         tuple(caveats(problem)),
         estimate,
-        curvature,
+        select(central, 0) or seen.information,
         result,
-        wald,
+        seen.wald,
         truth is not None,
         {name: statistic.error for name, statistic in statistics.items()},
         **{name: statistic.value for name, statistic in statistics.items()},
     )
-
-
-def _statistics(
-    result: Posterior, estimate: MLE, curvature: Information, deviation: float, seed: int
-) -> dict[str, Estimate]:
-    points, surface, expected = result.points, Surface.of(result.problem), curvature.expected
-
-    def against_estimate(gap: Estimate | None) -> Estimate | None:
-        """On a fine grid the estimate's own error is the larger one."""
-        return gap and Estimate(gap.value, gap.error + 2 * estimate.error * (1 + gap.value))
-
-    values = [
-        against_estimate(gaps.mean_gap(points, estimate.theta, expected)),
-        against_estimate(gaps.covariance_gap(points, expected)),
-        mgf_gap(points, surface, deviation),
-        *tail_and_hellinger(points, surface, seed),
-        None if curvature.flat_directions else against_estimate(gaps.total_variation(points, estimate.theta, expected)),
-    ]
-    pairs = zip(STATISTICS, values, strict=True)
-    return {name: value for name, value in pairs if value is not None and (value.value + value.error).isfinite()}
 
 
 def _rows(estimate: MLE, curvature: Information, wald: Wald, result: Posterior) -> tuple[Row, ...]:

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from torchbvm.diagnostics.resolution import as_probability
 from torchbvm.diagnostics.surface import Surface
-from torchbvm.numerics.isolation import SobolStreams, new_generator
+from torchbvm.numerics.isolation import new_generator
+from torchbvm.numerics.quantiles import chi_square_exceeded
+from torchbvm.numerics.sobol import random_shifts, sobol_points
 from torchbvm.numerics.weighted import Estimate, WeightedPoints
 
 RADIUS = 2.0
@@ -30,8 +32,8 @@ def tail_and_hellinger(points: WeightedPoints, surface: Surface, seed: int = 0) 
     fine, coarse = (_polar_rule(points, surface, order) for order in _POLAR_ORDERS[points.points.shape[-1]])
     errors = (fine - coarse).abs() + points.largest_error * fine.abs()
     tail, hellinger = (
-        min(pair, key=lambda estimate: float(estimate.error))
-        for pair in zip(sampled, map(Estimate, fine, errors), strict=True)
+        Estimate(value.where(error < own.error, own.value), error.where(error < own.error, own.error))
+        for own, value, error in zip(sampled, fine, errors, strict=True)
     )
     return tail, hellinger
 
@@ -40,39 +42,39 @@ def _from_points(points: WeightedPoints, surface: Surface, generator: torch.Gene
     """(√p - √q)² is (p + q) times a bounded function, which is averaged under each of the two."""
     dimension = points.points.shape[-1]
 
-    def under_posterior(rows: Tensor) -> Tensor:
+    def under_posterior(rows: Tensor) -> tuple[Tensor, Tensor]:
         squares = points.standardised(rows).square().sum(-1)
         log_scale = points.factors[rows].diagonal(0, -2, -1).log().sum(-1) - points.log_totals[rows]
         inside = points.weights[rows] * (squares <= RADIUS**2)
-        mismatch = _mismatch(points.log_density + log_scale[:, None] - _log_normal(squares, dimension))
-        return torch.stack([1 - inside.sum(-1), (inside * mismatch).sum(-1)], -1)
+        mismatch = _mismatch(points.log_density + log_scale[..., None] - _log_normal(squares, dimension))
+        return 1 - inside.sum(-1), (inside * mismatch).sum(-1)
 
-    (tail, first), (tail_error, first_error) = points.estimate(points.per_weighting(under_posterior))
-    mass = 1 - normal_tail(dimension)
-    z = _normal_in_ball(dimension, mass, generator).to(points.points.device)
-    outside = ~surface.contains(points.means[0] + z @ points.factors[0].T)
-    z = z[:_EVALUATED]
+    tail, (first, first_error) = map(points.estimate, points.per_weighting(under_posterior))
+    mass, z = 1 - normal_tail(dimension), _normal_in_ball(points.means[0], generator)
+    outside = ~surface.contains(points.unstandardised(z)).unflatten(-1, (-1, _STREAMS))
+    z = z[..., : _EVALUATED * _STREAMS, :]
     mismatch = _mismatch(surface.at_standardised(z, points) - _log_normal(z.square().sum(-1), dimension))
-    second = mass * (mismatch.masked_fill(outside[:_EVALUATED], 0.0).mean(0) + outside.double().mean(0))
+    mismatch = mismatch.unflatten(-1, (-1, _STREAMS)).masked_fill(outside[..., :_EVALUATED, :], 0.0)
+    second = mass * (mismatch.mean(-2) + outside.double().mean(-2))
     # Noise in the moments moves both halves alike, and shows as distance even from an exactly normal posterior.
-    noise = points.error_from(points.standardised(points=points.means[1:]).norm(dim=-1)).square()
-    error = first_error.hypot(0.5 * second.std() / math.sqrt(_STREAMS)) + mass * noise * (dimension + 3) / 16
-    return as_probability(Estimate(tail, tail_error), points), Estimate(0.5 * (first + second.mean()), error)
+    noise = points.error_from(points.standardised(points=points.means[1:].movedim(0, -2)).norm(dim=-1).movedim(-1, 0))
+    error = first_error.hypot(0.5 * second.std(-1) / math.sqrt(_STREAMS)) + mass * noise.square() * (dimension + 3) / 16
+    return as_probability(tail, points), Estimate(0.5 * (first + second.mean(-1)), error)
 
 
 def _polar_rule(points: WeightedPoints, surface: Surface, order: int) -> Tensor:
-    """(2,): both statistics, by Gauss-Legendre along rays that stop at the ball or at the edge of the box."""
+    """(2, ...): both statistics, by Gauss-Legendre along rays that stop at the ball or at the edge of the box."""
     dimension, device = points.points.shape[-1], points.points.device
     directions, areas = (part.to(device) for part in _sphere(dimension, order))
     nodes, weights = (part.to(device) for part in _gauss_legendre(order))
-    moves = directions @ points.factors[0].T
-    room = (torch.where(moves > 0, surface.upper, surface.lower) - points.means[0]) / moves
+    moves = directions @ points.factors[0].mT
+    room = (torch.where(moves > 0, surface.upper, surface.lower) - points.means[0].unsqueeze(-2)) / moves
     lengths = room.abs().amin(-1, keepdim=True).clamp_max(RADIUS)
     radii = lengths * (nodes + 1) / 2
-    volumes = areas[:, None] * lengths * weights / 2 * radii ** (dimension - 1)
-    log_posterior = surface.at_standardised(radii[..., None] * directions[:, None], points)
-    mass = (volumes * log_posterior.exp()).sum()
-    overlap = (volumes * (0.5 * (log_posterior + _log_normal(radii.square(), dimension))).exp()).sum()
+    volumes = (areas[:, None] * lengths * weights / 2 * radii ** (dimension - 1)).flatten(-2)
+    log_posterior = surface.at_standardised((radii[..., None] * directions[:, None]).flatten(-3, -2), points)
+    mass = (volumes * log_posterior.exp()).sum(-1)
+    overlap = (volumes * (0.5 * (log_posterior + _log_normal(radii.flatten(-2).square(), dimension))).exp()).sum(-1)
     return torch.stack([1 - mass, 0.5 * (mass + 1 - normal_tail(dimension)) - overlap]).clamp(0, 1)
 
 
@@ -96,11 +98,16 @@ def _gauss_legendre(order: int) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(nodes), torch.from_numpy(weights)
 
 
-def _normal_in_ball(dimension: int, mass: float, generator: torch.Generator) -> Tensor:
-    """(points, streams, dimension) standard normal points, given that they lie in the ball, which has this mass."""
-    uniform = SobolStreams(dimension + 1, _STREAMS, generator).draw(_TESTED)
-    squares = 2 * torch.from_numpy(scipy.special.gammaincinv(dimension / 2, mass * uniform[..., :1].numpy()))
-    return squares.sqrt() * torch.nn.functional.normalize(torch.special.ndtri(uniform[..., 1:]), dim=-1)
+def _normal_in_ball(like: Tensor, generator: torch.Generator) -> Tensor:
+    """(..., points, p) standard normal points, given that they lie in the ball, for ``like`` (..., p).
+
+    The streams take turns.
+    """
+    *batch, dimension = like.shape
+    uniform = sobol_points(random_shifts(generator, (*batch, _STREAMS, dimension + 1), like.device), _TESTED)
+    squares = chi_square_exceeded(dimension, 1 - (1 - normal_tail(dimension)) * uniform[..., :1])
+    directions = torch.nn.functional.normalize(torch.special.ndtri(uniform[..., 1:]), dim=-1)
+    return (squares.sqrt() * directions).flatten(-3, -2)
 
 
 def _mismatch(log_ratio: Tensor) -> Tensor:

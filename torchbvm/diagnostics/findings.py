@@ -1,6 +1,5 @@
-"""Findings as data, and the verdict that follows from them."""
+"""Findings as data, and the limits of each verdict."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 VERDICTS = ("trustworthy", "marginal", "unreliable", "undetermined")  # each overrides those before it
@@ -15,7 +14,3 @@ class Finding:
     parameters: tuple[str, ...]
     message: str
     remedy: str
-
-
-def verdict_of(findings: Iterable[Finding]) -> str:
-    return max((finding.verdict for finding in findings), key=VERDICTS.index, default=VERDICTS[0])

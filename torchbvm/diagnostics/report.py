@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from torchbvm.diagnostics.assessment import STATISTICS
 from torchbvm.diagnostics.findings import Finding
 from torchbvm.diagnostics.rendering import render
 from torchbvm.diagnostics.wald import Wald
@@ -13,8 +14,6 @@ from torchbvm.inference.information import Information
 from torchbvm.inference.mle import MLE
 from torchbvm.inference.posterior import Posterior
 from torchbvm.model.problem import Problem
-
-STATISTICS = ("mean_gap", "covariance_gap", "mgf_gap", "tail_probability", "hellinger", "total_variation")
 
 
 class Row(NamedTuple):

@@ -1,83 +1,107 @@
 """The gap between the posterior's moment generating function and a normal one's."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from torchbvm.diagnostics.surface import Surface
 from torchbvm.numerics.batching import in_chunks
-from torchbvm.numerics.isolation import fixed_points
+from torchbvm.numerics.sobol import fixed_points
 from torchbvm.numerics.weighted import Estimate, WeightedPoints, kish_size
 
 # Points that happen to lack a tail look more numerous under the tilt than they are, by a factor of up to four.
 _SMALLEST_TILTED_SIZE = 200
 
 
-def mgf_gap(points: WeightedPoints, surface: Surface, deviation: float = 3.0) -> Estimate | None:
+def mgf_gap(points: WeightedPoints, surface: Surface, deviation: float = 3.0) -> Estimate:
     """T6: the largest |log E exp(l'z) - ‖l‖²/2| over ‖l‖² ≤ p + deviation, for standardised z.
 
-    None if the points cannot resolve it, as random ones seldom can: the tilt moves the mass to where they are few.
+    NaN if the points cannot resolve it, as random ones seldom can: the tilt moves the mass to where they are few.
     """
-    z, log_weights = points.standardised(), points.weights[0].log()
-    dimension = z.shape[-1]
-    radius = math.sqrt(dimension + deviation)
-    axes = torch.ones_like(z[0]).diag()
-    axes = torch.cat([axes, -axes])
-
-    def tilted(tilts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The gap (T,), its gradient (T, p), and the effective number of points (T,)."""
-        exponents = log_weights + tilts @ z.T
-        gaps = exponents.logsumexp(-1) - 0.5 * tilts.square().sum(-1)
-        return gaps, exponents.softmax(-1) @ z - tilts, kish_size(exponents)
-
-    def too_few(tilts: Tensor) -> bool:
-        return points.random and not in_chunks(tilted, tilts, entries=len(z))[2].min() >= _SMALLEST_TILTED_SIZE
-
-    if too_few(radius * axes) or not z.isfinite().all():
-        return None
-    spread = torch.special.ndtri(fixed_points(16 * (dimension - 1) + 1, dimension, z.device))
-    directions = torch.cat([axes, torch.nn.functional.normalize(spread)])
-    tilts = (radius * z.new_tensor([1.0, 0.7, 0.4])[:, None, None] * directions).flatten(0, 1)
-    order = in_chunks(tilted, tilts, entries=len(z))[0].argsort()
-    tilts, signs = tilts[torch.cat([order[:2], order[-2:]])], z.new_tensor([-1.0, -1.0, 1.0, 1.0])
-
-    # Projected ascent on both signs of the gap.
-    (gaps, gradients, _), steps = tilted(tilts), torch.full_like(signs, 0.3)
-    for _ in range(40):
-        trial = tilts + (steps * signs)[:, None] * torch.nn.functional.normalize(gradients)
-        trial = trial * (radius / trial.norm(dim=-1, keepdim=True)).clamp_max(1)
-        if (trial - tilts).abs().max() < 1e-6:
-            break
-        new_gaps, new_gradients, _ = tilted(trial)
-        better = signs * (new_gaps - gaps) > 0
-        tilts, gradients = trial.where(better[:, None], tilts), new_gradients.where(better[:, None], gradients)
-        gaps, steps = new_gaps.where(better, gaps), steps * torch.where(better, 1.5, 0.3)
-    best = tilts[gaps.abs().argmax()]
+    tilt = _Tilt(points)
+    *batch, _, dimension = points.points.shape
+    radius, axes = math.sqrt(dimension + deviation), points.points.new_ones(dimension).diag()
+    axes = torch.cat([axes, -axes]).expand(*batch, -1, -1)
+    resolved = tilt.has_enough_points(radius * axes) & tilt.z.isfinite().all((-2, -1))
+    if not resolved.any():
+        return Estimate(points.log_totals[0], points.log_totals[0]).only(resolved)
+    spread = normalize(torch.special.ndtri(fixed_points(16 * (dimension - 1) + 1, dimension, axes.device)))
+    directions = torch.cat([axes, spread.expand(*batch, -1, -1)], -2)
+    tilts = torch.cat([fraction * radius * directions for fraction in (1.0, 0.7, 0.4)], -2)
+    extremes = tilt.each(tilt.gap, tilts).argsort()[..., [0, 1, -2, -1], None]
+    tilts, gaps = _ascended(tilt, tilts.take_along_dim(extremes, -2), radius)
+    best = tilts.take_along_dim(gaps.abs().argmax(-1)[..., None, None], -2)
 
     def gap(rows: Tensor) -> Tensor:
-        return (points.weights[rows].log() + points.standardised(rows) @ best).logsumexp(-1) - 0.5 * best.dot(best)
+        exponents = points.weights[rows].log() + (points.standardised(rows) * best).sum(-1)
+        return exponents.logsumexp(-1) - 0.5 * best.square().sum((-2, -1))
 
     value, error = points.estimate(points.per_weighting(gap))
-    checked = torch.cat([radius * directions, tilts])
-    if not error <= 0.05 + 0.1 * value.abs() or too_few(checked) or _lifts_unseen_region(points, surface, checked):
-        return None
-    return Estimate(value.abs(), error)
+    checked = torch.cat([radius * directions, tilts], -2)
+    resolved &= (error <= 0.05 + 0.1 * value.abs()) & tilt.has_enough_points(checked)
+    return Estimate(value.abs(), error).only(resolved & ~_lifts_unseen_region(tilt, surface, checked, resolved))
 
 
-def _lifts_unseen_region(points: WeightedPoints, surface: Surface, tilts: Tensor) -> bool:
-    """Whether, along any of the tilts (T, p), the tilted density is still high beyond the last of the points."""
-    z = points.standardised()
-    distances = torch.logspace(0.5, 4, 8, dtype=z.dtype, device=z.device)[:, None, None]
-    theta = points.means[0] + distances * torch.nn.functional.normalize(tilts) @ points.factors[0].T
-    inward = 1e-9 * (points.means[0] - theta.clamp(surface.lower, surface.upper))  # against rounding at the edge
-    probes = points.standardised(points=theta.clamp(surface.lower, surface.upper) + inward)
+class _Tilt:
+    """The standardised points under tilts (..., T, p)."""
 
-    def seen(tilts: Tensor) -> tuple[Tensor, Tensor]:
-        exponents = tilts @ z.T
-        return exponents.amax(-1), (exponents + points.weights[0].log()).logsumexp(-1)
+    def __init__(self, points: WeightedPoints) -> None:
+        self.points, self.z = points, points.standardised()
+        self._log_weights = points.weights[0].log().unsqueeze(-2)
 
-    farthest, log_totals = in_chunks(seen, tilts, entries=len(z))
-    lifts = (probes * tilts).sum(-1)
-    beyond = lifts > farthest + 0.5
-    return bool((surface.at_standardised(probes[beyond], points) + (lifts - log_totals)[beyond] > -5).any())
+    def exponents(self, tilts: Tensor) -> Tensor:
+        """(..., T, N)"""
+        return self._log_weights + tilts @ self.z.mT
+
+    def gap(self, tilts: Tensor) -> Tensor:
+        return self.exponents(tilts).logsumexp(-1) - 0.5 * tilts.square().sum(-1)
+
+    def farthest(self, tilts: Tensor) -> Tensor:
+        """(..., T): the largest l'z."""
+        return (tilts @ self.z.mT).where(self.points.log_density.isfinite().unsqueeze(-2), -math.inf).amax(-1)
+
+    def has_enough_points(self, tilts: Tensor) -> Tensor:
+        """(...) booleans."""
+        sizes = self.each(lambda tilts: kish_size(self.exponents(tilts)), tilts)
+        return (sizes.amin(-1) >= _SMALLEST_TILTED_SIZE) | (not self.points.random)
+
+    def each(self, function: Callable[[Tensor], Tensor], tilts: Tensor) -> Tensor:
+        """(..., T), a few tilts at a time."""
+        return in_chunks(function, tilts, entries=self._log_weights.numel(), axis=tilts.dim() - 2)
+
+
+def _ascended(tilt: _Tilt, tilts: Tensor, radius: float) -> tuple[Tensor, Tensor]:
+    """Projected ascent from tilts (..., 4, p): down the gap from the first two, and up it from the others."""
+
+    def gap_and_gradient(tilts: Tensor) -> tuple[Tensor, Tensor]:
+        exponents = tilt.exponents(tilts)
+        return exponents.logsumexp(-1) - 0.5 * tilts.square().sum(-1), exponents.softmax(-1) @ tilt.z - tilts
+
+    gaps, gradients = gap_and_gradient(tilts)
+    signs, steps = gaps.new_tensor([-1.0, -1.0, 1.0, 1.0]), torch.full_like(gaps, 0.3)
+    for _ in range(40):
+        trial = tilts + (steps * signs)[..., None] * normalize(gradients, dim=-1)
+        trial = trial * (radius / trial.norm(dim=-1, keepdim=True)).clamp_max(1)
+        if not ((trial - tilts).abs() >= 1e-6).any():
+            break
+        new_gaps, new_gradients = gap_and_gradient(trial)
+        better = signs * (new_gaps - gaps) > 0
+        tilts, gradients = trial.where(better[..., None], tilts), new_gradients.where(better[..., None], gradients)
+        gaps, steps = new_gaps.where(better, gaps), steps * torch.where(better, 1.5, 0.3)
+    return tilts, gaps
+
+
+def _lifts_unseen_region(tilt: _Tilt, surface: Surface, tilts: Tensor, wanted: Tensor) -> Tensor:
+    """(...): whether, along any of the tilts (..., T, p), the tilted density is still high beyond the last point."""
+    points, distances = tilt.points, torch.logspace(0.5, 4, 8, dtype=tilts.dtype, device=tilts.device)
+    rays = distances[:, None, None] * normalize(tilts, dim=-1).unsqueeze(-3)
+    theta = points.unstandardised(rays.flatten(-3, -2)).clamp(surface.lower, surface.upper)
+    probes = points.standardised(points=theta.lerp(points.means[0].unsqueeze(-2), 1e-9))  # against rounding at the edge
+    lifts = (probes.reshape(rays.shape) * tilts.unsqueeze(-3)).sum(-1)
+    beyond = (lifts > tilt.each(tilt.farthest, tilts).unsqueeze(-2) + 0.5) & wanted[..., None, None]
+    log_totals = tilt.each(tilt.gap, tilts) + 0.5 * tilts.square().sum(-1)
+    heights = surface.at_standardised(probes, points, beyond.flatten(-2)).view_as(lifts)
+    return (heights + lifts - log_totals.unsqueeze(-2) > -5).any((-2, -1))

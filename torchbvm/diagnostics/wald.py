@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchbvm.diagnostics.resolution import as_probability
 from torchbvm.inference.information import Information
-from torchbvm.inference.posterior import Posterior
+from torchbvm.numerics.weighted import WeightedPoints
 
 HALF_WIDTH = 1.959963984540054  # of a normal 95% interval, in standard errors
 
@@ -24,19 +24,21 @@ class Wald:
     mass_error: Tensor  # (p,)
 
     @staticmethod
-    def of(information: Information, posterior: Posterior) -> "Wald":
+    def of(information: Information, points: WeightedPoints) -> "Wald":
+        """For D data sets, whose axis comes first."""
         reach = HALF_WIDTH * information.standard_error
-        ends = torch.stack([information.theta - reach, information.theta + reach])
-        inside = as_probability(posterior.points.probability_between(*ends), posterior.points)
-        mass, error = (part.where(reach.isfinite(), math.nan) for part in inside)
-        return Wald(information.covariance, ends, posterior.quantile([0.025, 0.975]), mass, error)
+        ends = information.theta - reach, information.theta + reach
+        inside = as_probability(points.probability_between(*ends), points).only(reach.isfinite())
+        posterior_ends = points.quantile(reach.new_tensor([0.025, 0.975]))
+        return Wald(information.covariance, torch.stack(ends, 1), posterior_ends, *inside)
 
     @property
     def standard_error(self) -> Tensor:
         """(p,)"""
-        return self.covariance.diagonal().sqrt()
+        return self.covariance.diagonal(0, -2, -1).sqrt()
 
     @property
     def relative_width(self) -> Tensor:
         """(p,), as a multiple of the posterior interval's."""
-        return (self.ends.diff(dim=0) / self.posterior_ends.diff(dim=0))[0].where(~self.mass.isnan(), math.nan)
+        ratio = self.ends.diff(dim=-2) / self.posterior_ends.diff(dim=-2)
+        return ratio.squeeze(-2).where(~self.mass.isnan(), math.nan)

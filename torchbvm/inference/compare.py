@@ -99,13 +99,13 @@ def _named_problem(name: object, model: Any) -> Problem:
 
 def _laplace(problem: Problem) -> Tensor:
     """The log evidence from the exact curvature at the heaviest mode; NaN if that is not a peak."""
-    density, rough = PosteriorDensity(problem), landmarks(problem).peaks.centres[0]
+    density, rough = PosteriorDensity(problem), landmarks(problem).peaks.centres[0, 0]
     # The curvature changes to first order in the position, so the samplers' rough mode will not do.
     nearby = Region(rough - 10 * density.step, rough + 10 * density.step, density.step)
-    mode = maximise(density.slope, rough[None], nearby, 1e-12, max_steps=30)
-    factor, failure = torch.linalg.cholesky_ex(density.negative_hessian(mode.x[0]))
+    mode = maximise(density.slope, rough[None, None], nearby, 1e-12, max_steps=30)
+    factor, failure = torch.linalg.cholesky_ex(density.negative_hessian(mode.x[0, 0]))
     log_volume = 0.5 * len(rough) * math.log(2 * math.pi) - factor.diagonal().log().sum()
-    return (mode.value[0] + log_volume).masked_fill(failure.bool(), math.nan)
+    return (mode.value[0, 0] + log_volume).masked_fill(failure.bool(), math.nan)
 
 
 def _require_same_targets(problems: dict[str, Problem]) -> None:

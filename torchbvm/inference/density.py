@@ -11,7 +11,7 @@ from torchbvm.numerics.maximiser import Slope
 
 
 class PosteriorDensity:
-    """Methods take a batch u (B, p)."""
+    """Methods take points u (B, p) and their data sets (B,), or where no data sets are asked for, (D, ..., p)."""
 
     def __init__(self, problem: Problem) -> None:
         self._priors = problem.priors
@@ -25,26 +25,27 @@ class PosteriorDensity:
 
     def log_prior(self, u: Tensor) -> Tensor:
         natural, log_slopes = self.space.forward(u)
-        return (self._priors.log_density(natural) + log_slopes.sum(-1)).nan_to_num(-math.inf, -math.inf, -math.inf)
+        log_density = self._priors.log_density(natural.flatten(0, -2)).reshape(u.shape[:-1])
+        return (log_density + log_slopes.sum(-1)).nan_to_num(-math.inf, -math.inf, -math.inf)
 
     def log_density(self, u: Tensor) -> Tensor:
         return self._likelihood.value(u) + self.log_prior(u)
 
-    def slope(self, u: Tensor, _: Tensor) -> Slope:
-        return Slope(*map(torch.add, self.likelihood_slope(u), self.prior_slope(u)))
+    def slope(self, u: Tensor, data: Tensor) -> Slope:
+        return Slope(*map(torch.add, self.likelihood_slope(u, data), self.prior_slope(u)))
 
-    def likelihood_slope(self, u: Tensor) -> Slope:
-        return self._likelihood.slope(u, 1e-6 * self.step)
+    def likelihood_slope(self, u: Tensor, data: Tensor) -> Slope:
+        return self._likelihood.slope(u, 1e-6 * self.step, data)
 
     def negative_hessian(self, point: Tensor) -> Tensor:
-        """(p,) to (p, p), exactly."""
+        """(p,) to (p, p), exactly, for the only data set."""
         own = self._likelihood.curvatures(point[None]).negative_hessian[0]
         return own - torch.autograd.functional.hessian(lambda u: self.log_prior(u[None])[0], point)
 
     def prior_slope(self, u: Tensor) -> Slope:
         """One batch of central differences costs a fraction of autograd here, and gives the curvature's diagonal."""
         nudge = self._nudge
-        values = self.log_prior((u + self._stencil).flatten(0, 1)).view(-1, len(u))
+        values = self.log_prior(u + self._stencil)
         above, below = (values[1:] - values[0]).nan_to_num(0.0, 0.0, 0.0).T.chunk(2, -1)
         curvature = ((above + below) / -nudge.square()).clamp_min(0).diag_embed()
         return Slope(values[0], (above - below) / (2 * nudge), curvature)

@@ -1,6 +1,5 @@
 """How sharply the likelihood is curved, and the standard errors that follow."""
 
-import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,25 +7,26 @@ import torch
 from torch import Tensor
 
 from torchbvm.errors import ArgumentError
+from torchbvm.inference.determined import Determined
 from torchbvm.inference.memory import remembered
-from torchbvm.inference.mle import MLE, finish, mle
+from torchbvm.inference.mle import Estimates, estimates, finish
 from torchbvm.inference.search import Search
 from torchbvm.model.problem import Problem, as_problem
 from torchbvm.numerics.isolation import autograd_available
 from torchbvm.numerics.likelihood import Likelihood
+from torchbvm.numerics.stacks import select
 
-_FLAT = 1e-8  # an eigenvalue of the information, scaled to a unit diagonal
 # The squared size of a large move, in standard errors, below which a parameter has no effect. The looser limit is for
 # one whose edges say so too: edges alone cannot tell, since a narrow box or a symmetry makes them equally good.
 _INVISIBLE, _FAINT = 1e-12, 1e-4
-_INVOLVED = 1e-4  # a parameter's squared share of the flat directions
 
 
 @dataclass(frozen=True)
 class Information:
     """Everything is in the problem's coordinates. The matrices are (p, p).
 
-    The inverses are infinite for a parameter on a boundary or in a flat direction.
+    The inverses are infinite for a parameter on a boundary or in a flat direction. Inside a study, every tensor has a
+    first axis for the data sets.
     """
 
     problem: Problem = field(repr=False)
@@ -38,7 +38,7 @@ class Information:
     covariance: Tensor  # the inverse of `observed`
     expected_covariance: Tensor  # D0⁻²
     at_boundary: Tensor  # (p,) booleans: `theta` is a maximum that lies on an edge in these, which are then held there
-    flat_directions: tuple[dict[str, float], ...]  # each names the parameters that can move together unnoticed
+    determined: Determined = field(repr=False)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -47,7 +47,13 @@ class Information:
     @property
     def standard_error(self) -> Tensor:
         """(p,), from the observed information."""
-        return self.covariance.diagonal().sqrt()
+        return self.covariance.diagonal(0, -2, -1).sqrt()
+
+    @property
+    def flat_directions(self) -> tuple[dict[str, float], ...]:
+        """Each names the parameters that can move together unnoticed."""
+        rows = self.determined.flat_directions().tolist()
+        return tuple({name: share for name, share in zip(self.names, row, strict=True) if share} for row in rows)
 
 
 @autograd_available()
@@ -61,35 +67,39 @@ def information(problem: Any, theta: Any = None, truth: Any = None) -> Informati
     problem = as_problem(problem)
     averaged = None if truth is None else problem.expected_likelihood(truth)
     if theta is None:
-        if averaged is None:
-            return _at_estimate(problem)
-        search = Search(problem, averaged)
-        return at_maximum(finish(search, search.optima()), averaged)
+        return select(at_estimates(problem) if averaged is None else under_truth(problem, averaged), 0)
     theta = problem.checked(theta).detach().clone()
     if theta.dim() != 1 or not problem.log_likelihood(theta).isfinite():
         raise ArgumentError(
             f"theta must be one point, in {problem.coordinates.name} coordinates, at which the covariance is positive "
             f"definite; {theta.tolist()} is not. problem.from_natural converts GPyTorch's values."
         )
-    nothing = torch.zeros_like(theta, dtype=torch.bool)
-    return _at(problem, theta, nothing, nothing, averaged)
+    nothing = torch.zeros_like(theta[None], dtype=torch.bool)
+    return select(_at(problem, theta[None], nothing, nothing, averaged), 0)
 
 
-def at_maximum(maximum: MLE, averaged: Likelihood | None = None) -> Information:
+def at_maxima(problem: Problem, found: Estimates, averaged: Likelihood | None = None) -> Information:
     """``averaged`` is the expected likelihood under a truth, if there is one."""
-    return _at(maximum.problem, maximum.theta, maximum.at_boundary, maximum.inert, averaged)
+    return _at(problem, found.theta, found.summits.at_boundary, found.summits.inert, averaged)
 
 
 @remembered
-def _at_estimate(problem: Problem) -> Information:
-    return at_maximum(mle(problem))
+def at_estimates(problem: Problem) -> Information:
+    return at_maxima(problem, estimates(problem))
+
+
+def under_truth(problem: Problem, averaged: Likelihood) -> Information:
+    """At θ*. ``averaged`` has a data set for each of the problem's, or one for all."""
+    search = Search(problem, averaged)
+    found = finish(search, search.optima())
+    return at_maxima(problem, select(found, averaged.data_sets.expand(problem.data_sets)), averaged)
 
 
 def _at(problem: Problem, theta: Tensor, held: Tensor, inert: Tensor, averaged: Likelihood | None) -> Information:
-    """``held`` (p,) marks parameters on a boundary, and ``inert`` (p,) those already known to have no effect."""
+    """``held`` (D, p) marks parameters on a boundary, and ``inert`` (D, p) those already known to have no effect."""
 
-    def curvatures(likelihood: Likelihood) -> list[Tensor]:
-        return [matrix[0] for matrix in likelihood.composed(problem.coordinates.to_natural).curvatures(theta[None])]
+    def curvatures(likelihood: Likelihood) -> tuple[Tensor, Tensor, Tensor]:
+        return likelihood.composed(problem.coordinates.to_natural).curvatures(theta)
 
     observed, fisher, score = curvatures(problem.natural_likelihood)
     expected, _, score = (fisher, fisher, score) if averaged is None else curvatures(averaged)
@@ -97,10 +107,8 @@ def _at(problem: Problem, theta: Tensor, held: Tensor, inert: Tensor, averaged: 
     # A parameter that a large move would not show in the likelihood has no effect, whatever its correlations.
     natural = problem.to_natural(theta)
     move = problem.scales.step * natural.where(problem.live.parameters.positive & (natural > 0), 1.0)
-    effect = fisher.diagonal() * (move * problem.coordinates.log_slope(natural).exp()).square()
-    inert = ~held & (effect < torch.where(inert, _FAINT, _INVISIBLE))
-    determined = _Determined(fisher, ~held & ~inert)
-    directions = torch.cat([inert.double().diag()[inert], determined.flat_directions()])
+    effect = fisher.diagonal(0, -2, -1) * (move * problem.coordinates.log_slope(natural).exp()).square()
+    determined = Determined.of(fisher, held, ~held & (effect < torch.where(inert, _FAINT, _INVISIBLE)))
     bread = determined.inverse(expected)
     return Information(
         problem=problem,
@@ -112,46 +120,5 @@ def _at(problem: Problem, theta: Tensor, held: Tensor, inert: Tensor, averaged: 
         covariance=determined.rest_infinite(determined.inverse(observed)),
         expected_covariance=determined.rest_infinite(bread),
         at_boundary=held,
-        flat_directions=tuple(
-            {name: share for name, share in zip(problem.names, row, strict=True) if share}
-            for row in directions.tolist()
-        ),
+        determined=determined,
     )
-
-
-class _Determined:
-    """The directions that the data determine: among the ``free`` parameters (p,), those across the flat ones."""
-
-    def __init__(self, fisher: Tensor, free: Tensor) -> None:
-        self._free, self._units = free, fisher.diagonal().rsqrt().where(free, 0.0)
-        values, vectors = torch.linalg.eigh(self._scaled(fisher))
-        self._flat = vectors[:, values < _FLAT]
-
-    def inverse(self, matrix: Tensor) -> Tensor:
-        """NaN on the diagonal for the parameters in a direction along which the matrix describes no maximum."""
-        along = self._flat @ self._flat.T
-        across = torch.ones_like(self._units).diag() - along
-        values, vectors = torch.linalg.eigh((across @ self._scaled(matrix) @ across + along).nan_to_num(0.0, 0.0, 0.0))
-        curved = values > 0
-        inverse = across @ (vectors[:, curved] / values[curved]) @ vectors[:, curved].T @ across
-        inverse.diagonal().masked_fill_(vectors[:, ~curved].square().sum(-1) > _INVOLVED, math.nan)
-        return inverse * self._units.outer(self._units)
-
-    def rest_infinite(self, covariance: Tensor) -> Tensor:
-        unknown = ~self._free | (self._flat.square().sum(-1) > _INVOLVED) | covariance.diagonal().isnan()
-        return torch.where(unknown | unknown[:, None], torch.where(unknown, math.inf, 0.0).double().diag(), covariance)
-
-    def flat_directions(self) -> Tensor:
-        """(k, p), recombined to involve few parameters each, and scaled so that the largest move is 1."""
-        rows = self._flat.T.clone()
-        for index in range(len(rows)):
-            pivot = rows[index].abs().argmax()
-            row = rows[index] / rows[index, pivot]
-            rows = rows - rows[:, pivot, None] * row
-            rows[index] = row
-        rows = (rows * self._units).where(rows.square() > _INVOLVED, 0.0)
-        return rows / rows.gather(1, rows.abs().argmax(1, keepdim=True))
-
-    def _scaled(self, matrix: Tensor) -> Tensor:
-        """In units that give the Fisher information a unit diagonal, with an identity for what is not free."""
-        return matrix * self._units.outer(self._units) + (~self._free).double().diag()

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from torchbvm.inference.memory import remembered
@@ -12,6 +13,7 @@ from torchbvm.inference.summits import Summits, summits
 from torchbvm.model.problem import Problem, as_problem
 from torchbvm.numerics.isolation import autograd_available
 from torchbvm.numerics.maximiser import Maxima, maximise
+from torchbvm.numerics.stacks import pick, select, to_front
 
 # All in log likelihood.
 _EXACTLY, _PRECISELY = 1e-17, 1e-9  # 5e-9 and 5e-5 standard errors
@@ -27,6 +29,16 @@ class Optimum(NamedTuple):
     log_likelihood: Tensor
 
 
+class Estimates(NamedTuple):
+    """What `MLE` holds, for D data sets."""
+
+    summits: Summits
+    theta: Tensor  # (D, p)
+    other_thetas: Tensor  # (D, K, p)
+    other_heights: Tensor  # (D, K), -inf for padding
+    error: float
+
+
 @dataclass(frozen=True)
 class MLE:
     """The highest maximum of the likelihood over Θ. Priors only bound Θ, and choose between equal maxima."""
@@ -40,8 +52,14 @@ class MLE:
     converged: bool
     error: float  # how far `theta` may be from the exact maximum, in standard errors, if it converged
     other_optima: tuple[Optimum, ...]  # the best first, and one for each height
-    inert: Tensor = field(repr=False)  # (p,) booleans: as good at both of its edges as at the estimate
-    edge_drops: Tensor = field(repr=False)  # (2, p): the fall in log likelihood if one parameter goes to an edge
+
+    @staticmethod
+    def of(problem: Problem, found: Estimates) -> "MLE":
+        """From one data set's, without their axis."""
+        best, theta, others, heights, error = found
+        optima = tuple(Optimum(*pair) for pair in zip(others, heights, strict=True) if pair[1].isfinite())
+        flags = best.at_boundary, best.diverging, bool(best.converged)
+        return MLE(problem, theta, best.natural, best.log_likelihood, *flags, error, optima)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -60,56 +78,49 @@ class MLE:
 @autograd_available()
 def mle(problem: Any) -> MLE:
     """Maximises the exact likelihood of a model or a `Problem`, from several starts."""
-    return _estimate(as_problem(problem))
+    problem = as_problem(problem)
+    return MLE.of(problem, select(estimates(problem), 0))
 
 
 @remembered
-def _estimate(problem: Problem) -> MLE:
+def estimates(problem: Problem) -> Estimates:
     return finish(Search(problem, problem.natural_likelihood), likelihood_optima(problem))
 
 
-def at_least_as_good(estimate: MLE, theta: Tensor, log_likelihood: Tensor) -> MLE:
-    """The estimate, or a higher maximum if these points (N, p) and their values (N,) show that there is one."""
-    if not log_likelihood.max() > estimate.log_likelihood + _SAME_HEIGHT:
-        return estimate
-    problem = estimate.problem
+def at_least_as_good(problem: Problem, theta: Tensor, log_likelihood: Tensor) -> Estimates:
+    """The estimates, or higher maxima where these points (D, N, p) and their values (D, N) show that there are any."""
+    highest, columns = log_likelihood.max(1, keepdim=True)
+    higher = highest > estimates(problem).summits.log_likelihood[:, None] + _SAME_HEIGHT
+    if not higher.any():
+        return estimates(problem)
     search = Search(problem, problem.natural_likelihood)
-    start = search.space.from_natural(problem.to_natural(theta[log_likelihood.argmax()]))
-    return finish(search, climb(search.objective, start[None], search.region, likelihood_optima(problem)))
+    starts = search.space.from_natural(problem.to_natural(pick(theta, columns)))
+    return finish(search, climb(search.objective, starts, search.region, likelihood_optima(problem), higher))
 
 
-def finish(search: Search, optima: Maxima) -> MLE:
-    """The best of the rough optima, at full precision."""
+def finish(search: Search, optima: Maxima) -> Estimates:
+    """The best of each data set's rough optima, at full precision."""
     problem = search.problem
     tolerance = _EXACTLY if search.likelihood.entries <= _CHEAP_ENTRIES else _PRECISELY
     optima = _with_rivals_settled(search, optima)
-    best = Summits(*(field[0] for field in summits(search, optima.x[:1], tolerance)))
-    others = optima.select(slice(1, None))
-    others = others.select(others.converged & (others.value < best.log_likelihood - _SAME_HEIGHT))
-    return MLE(
-        problem=problem,
-        theta=problem.from_natural(best.natural),
-        natural=best.natural,
-        log_likelihood=best.log_likelihood,
-        at_boundary=best.at_boundary,
-        diverging=best.diverging,
-        converged=bool(best.converged),
-        error=math.sqrt(2 * tolerance),
-        other_optima=tuple(map(Optimum, problem.from_natural(search.space.to_natural(others.x)), others.value)),
-        inert=best.inert,
-        edge_drops=best.edge_drops,
-    )
+    best = summits(search, optima.x[:, 0], tolerance)
+    lower = optima.converged & (optima.value < best.log_likelihood[:, None] - _SAME_HEIGHT)
+    lower[:, 0] = False
+    others = pick(optima.only(lower), to_front(lower))
+    theta, other_thetas = map(problem.from_natural, (best.natural, search.space.to_natural(others.x)))
+    return Estimates(best, theta, other_thetas, others.value, math.sqrt(2 * tolerance))
 
 
 def _with_rivals_settled(search: Search, optima: Maxima) -> Maxima:
     """A rough optimum may be a pause on a plateau, from which the climb goes on to another peak or a higher one."""
     optima = _one_for_each_height(search, optima)
-    count = min(_RIVALS, int((optima.value > optima.value[0] - _WITHIN_REACH).sum()))
-    if count == 1:
+    rivals = optima.value > optima.value[:, :1] - _WITHIN_REACH
+    rivals[:, _RIVALS:] = False
+    rivals = rivals & (rivals.sum(1, keepdim=True) > 1)
+    if not rivals.any():
         return optima
-    settled = maximise(search.objective, optima.x[:count], search.region, 1e-6, max_steps=30)
-    optima = climb(search.objective, settled.x, search.region, optima.select(slice(count, None)))
-    return _one_for_each_height(search, optima)
+    settled = maximise(search.objective, optima.x, search.region, 1e-6, max_steps=30, wanted=rivals)
+    return _one_for_each_height(search, climb(search.objective, settled.x, search.region, optima.only(~rivals), rivals))
 
 
 def _one_for_each_height(search: Search, optima: Maxima) -> Maxima:
@@ -121,5 +132,7 @@ def _one_for_each_height(search: Search, optima: Maxima) -> Maxima:
     log_prior = problem.log_prior(problem.from_natural(search.space.to_natural(optima.x)))
     distance = ((optima.x - search.current) / search.region.scale).norm(dim=-1)
     preference = (log_prior - 1e-6 * distance).where(optima.converged, -math.inf).nan_to_num()
-    level = (-optima.value.diff(prepend=optima.value[:1]) > _SAME_HEIGHT).cumsum(0)
-    return optima.select(preference.where(level == level.unique()[:, None], -math.inf).argmax(1))
+    level = (-optima.value.diff(prepend=optima.value[:, :1]) > _SAME_HEIGHT).cumsum(1)
+    favourite = preference[:, None].where(level[:, None] == level[..., None], -math.inf).argmax(2)
+    kept = optima.value.isfinite() & (favourite == torch.arange(level.shape[1], device=level.device))
+    return pick(optima.only(kept), to_front(kept))

@@ -13,6 +13,7 @@ from torchbvm.inference.ridges import ridges
 from torchbvm.inference.search import climb, likelihood_optima
 from torchbvm.model.problem import Problem
 from torchbvm.numerics.maximiser import Region
+from torchbvm.numerics.stacks import joined, pick
 from torchbvm.samplers.landmarks import Landmarks, Patches
 
 _NEGLIGIBLE = 20.0  # a mode this far below the heaviest in log mass is left to the guard over the whole prior
@@ -23,39 +24,41 @@ _FOLLOWED = 20  # peaks times parameters, beyond the heaviest peak
 @remembered
 def landmarks(problem: Problem) -> Landmarks:
     density = PosteriorDensity(problem)
-    starts = density.space.from_natural(problem.scales.search_space.to_natural(likelihood_optima(problem).x))
-    centre, scale = _prior_moments(density, starts[0])
+    optima = likelihood_optima(problem)
+    starts = density.space.from_natural(problem.scales.search_space.to_natural(optima.x))
+    centre, scale = _prior_moments(density, starts[:, :1])
     # The prior may favour a region that has no maximum of the likelihood.
-    starts = torch.cat([starts.clamp(centre - 3 * scale, centre + 3 * scale), starts[:1], centre[None]])
-    limit = torch.where(density.space.bounded, 30.0, math.inf).double()
-    modes = climb(density.slope, starts, Region(-limit, limit, density.step))
-    if not len(modes.x):
+    starts = joined(starts.clamp(centre - 3 * scale, centre + 3 * scale), starts[:, :1], centre)
+    wanted = torch.nn.functional.pad(optima.value.isfinite(), (0, 2), value=True)
+    limit, centre, scale = torch.where(density.space.bounded, 30.0, math.inf).double(), centre[:, 0], scale[:, 0]
+    modes = climb(density.slope, starts, Region(-limit, limit, density.step), wanted=wanted)
+    if not modes.value[:, 0].isfinite().all():
         raise ModelError(
             "The posterior density is zero at every maximum of the likelihood and at the prior's centre. "
             "Check that the priors allow values near the data's scale."
         )
     peaks = Patches.laplace(modes.x, modes.value, modes.curvature, scale)
-    behind = peaks.log_masses.max() - peaks.log_masses
-    peaks = peaks.select(behind.argsort()[: int((behind < _NEGLIGIBLE).sum())])
+    peaks = pick(peaks, peaks.log_masses.argsort(1, descending=True))
+    peaks = peaks.only(peaks.log_masses > peaks.log_masses[:, :1] - _NEGLIGIBLE)
+    heavy = peaks.log_masses > peaks.log_masses[:, :1] - _HEAVY
+    heavy[:, max(1, _FOLLOWED // len(limit)) :] = False
     # The mean's coefficients have no arms of their own.
-    followed = torch.ones_like(centre).index_fill(0, problem.scales.coefficients[0], 0.0).nonzero()[:, 0]
-    heavy = peaks.select(slice(min(int((behind < _HEAVY).sum()), max(1, _FOLLOWED // len(centre)))))
-    known = Landmarks(peaks, ridges(density, heavy, centre, scale, followed), centre, scale)
+    followed = torch.ones_like(limit).index_fill(0, problem.scales.coefficients, 0.0).nonzero()[:, 0]
+    known = Landmarks(peaks, ridges(density, peaks.only(heavy), centre, scale, followed), centre, scale)
     typical = density.space.from_natural(problem.scales.typical.clamp(*problem.priors.search_box))
     return with_plateaus(density, known, followed, typical)
 
 
 def _prior_moments(density: PosteriorDensity, point: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean and standard deviation (p,) of each coordinate under the prior, the others staying at ``point``."""
+    """The mean and standard deviation of each coordinate under the prior, the others staying at ``point`` (D, 1, p)."""
     rungs = torch.linspace(-8, 8, 65, dtype=point.dtype, device=point.device)[:, None]
-    centre, scale = point, density.step
-    moved = torch.ones_like(point).diag().bool()
+    centre, scale, moved = point, density.step, torch.ones_like(density.step).diag().bool()
     for _ in range(12):  # each ladder is placed by the one before, until it resolves the prior
         ladder = centre + 0.2 * scale * rungs.sinh()
-        log_prior = density.log_prior(torch.where(moved, ladder[:, None], point).flatten(0, 1)).view_as(ladder)
-        weights = (log_prior + rungs.cosh().log()).softmax(0).nan_to_num(1 / len(rungs))
-        centre = (weights * ladder).sum(0)
-        scale = (weights * (ladder - centre).square()).sum(0).sqrt().maximum(0.1 * scale)
+        log_prior = density.log_prior(torch.where(moved, ladder[:, :, None], point[:, None]))
+        weights = (log_prior + rungs.cosh().log()).softmax(1).nan_to_num(1 / len(rungs))
+        centre = (weights * ladder).sum(1, keepdim=True)
+        scale = (weights * (ladder - centre).square()).sum(1, keepdim=True).sqrt().maximum(0.1 * scale)
         if weights.max() < 0.3:
             break
     return centre, scale

@@ -1,30 +1,17 @@
-"""The posterior of the hyperparameters, by the cheapest method that passes its own checks."""
+"""The posterior of the hyperparameters."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-import scipy.special
 import torch
 from torch import Tensor
 
 from torchbvm.errors import ArgumentError, require_count
-from torchbvm.inference.target import PosteriorTarget
+from torchbvm.inference.cascade import Attempt, posteriors, require_method
 from torchbvm.model.problem import Problem, as_problem
 from torchbvm.numerics.isolation import autograd_available, new_generator
 from torchbvm.numerics.weighted import WeightedPoints, resample
-from torchbvm.samplers.contract import Method, Run
-from torchbvm.samplers.grid import MAX_DIMENSION, Grid
-from torchbvm.samplers.hamiltonian import NUTS
-from torchbvm.samplers.importance import Importance
-
-_SINGULAR_SHARE = 0.01
-_LEAST_ESS = 400  # for a hard posterior: it gives a mean to a twentieth of its standard deviation
-
-
-class Attempt(NamedTuple):
-    method: str
-    evaluations: int  # of the likelihood, with or without its gradient
-    failure: str | None
+from torchbvm.samplers.contract import Method
 
 
 @dataclass(frozen=True)
@@ -90,21 +77,11 @@ def posterior(problem: Any, method: Method | None = None, seed: int = 0, progres
     generator = new_generator(seed)
     problem = as_problem(problem)
     require_method(method, len(problem.names))
-    methods = [method] if method else _cheapest_first(len(problem.names))
-    attempts: list[Attempt] = []
-    runs: list[Run] = []
-    for method in methods:
-        target = PosteriorTarget(problem)
-        run = method.run(target, generator, runs[-1].sketch if runs else None, progress)
-        singular = _singular_part(target, run)
-        attempts.append(Attempt(type(method).__name__, target.evaluations, singular or run.failure))
-        runs.append(run)
-        if singular or run.failure is None:  # no other method could factorise those matrices either
-            break
-    attempt = attempts[-1]
-    if attempt.failure:  # the least bad
-        attempt, run = min(zip(attempts, runs, strict=True), key=lambda pair: pair[1].points.largest_error)
-    points = run.points
+    (trials,) = posteriors(problem, method, generator, progress)
+    trial = trials[-1]
+    if not trial.converged:  # the least bad
+        trial = min(trials, key=lambda trial: float(trial.run.points.largest_error))
+    points = trial.run.points[0].without_empty_points()
     mean, mcse = points.estimate(points.means)
     return Posterior(
         problem,
@@ -113,41 +90,9 @@ def posterior(problem: Any, method: Method | None = None, seed: int = 0, progres
         mcse,
         points.effective_sizes,
         *points.estimate(points.log_totals),
-        method=attempt.method,
-        converged=attempt.failure is None,
-        checks=run.checks,
-        attempts=tuple(attempts),
+        method=trial.attempts[0].method,
+        converged=trial.converged,
+        checks=trial.run.outcomes[0].checks,
+        attempts=tuple(each.attempts[0] for each in trials),
         points=points,
     )
-
-
-def require_method(method: object, dimension: int) -> None:
-    if isinstance(method, Method):
-        method.require_dimension(dimension)
-    elif method is not None:
-        raise ArgumentError(f"method= takes an object such as torchbvm.NUTS() or torchbvm.Grid(), not {method!r}.")
-
-
-def _cheapest_first(dimension: int) -> list[Method]:
-    # Short rounds and trajectories, so that a posterior that NUTS cannot manage either is given up on soon.
-    last_resort = NUTS(draws=40, chains=16, ess=_LEAST_ESS, target_accept=0.85, max_depth=5)
-    importance = Importance(min_ess=_LEAST_ESS)
-    if dimension == 1:
-        return [Grid(max_nodes=20_000), importance, last_resort]
-    if dimension <= MAX_DIMENSION:
-        return [Importance(max_evaluations=30_000), Grid(), last_resort]
-    return [importance, last_resort]
-
-
-def _singular_part(target: PosteriorTarget, run: Run) -> str | None:
-    """A failed factorisation counts as zero density, which is harmless only away from the posterior's bulk."""
-    if not len(target.failures):
-        return None
-    points, limit = run.points, scipy.special.chdtri(target.dimension, 0.001)
-    failed, usable = (
-        int((~(points.standardised(points=theta).square().sum(-1) > limit)).sum())
-        for theta in (target.failures, points.points)
-    )
-    if failed <= _SINGULAR_SHARE * usable:
-        return None
-    return "the covariance matrix is numerically singular in part of the posterior"

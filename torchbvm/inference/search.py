@@ -1,6 +1,6 @@
-"""Find the local maxima of a likelihood, from several starts at once."""
+"""Find the local maxima of a likelihood, from several starts and for D data sets at once."""
 
-import math
+import copy
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torchbvm.inference.memory import remembered
 from torchbvm.model.problem import Problem
 from torchbvm.numerics.likelihood import Likelihood
 from torchbvm.numerics.maximiser import Maxima, Objective, Redundant, Region, Slope, maximise
+from torchbvm.numerics.stacks import joined, pick
 
 ROUGHLY = 1e-3  # in log likelihood
 _SAME_PEAK = 3.0  # squared standard errors
@@ -28,33 +29,42 @@ class Search:
         self.region = Region(lower, upper, problem.scales.step.minimum(0.5 * (upper - lower)))
         self.current = self._inside(problem.live.parameters.current)
 
+    def select(self, rows: Tensor) -> "Search":
+        """Of these data sets only."""
+        part = copy.copy(self)
+        part.likelihood = self.likelihood.select(rows)
+        return part
+
     def objective(self, x: Tensor, data: Tensor) -> Slope:
-        """``data`` (B,) matters only if the likelihood has several data sets."""
-        return self.likelihood.slope(x, 1e-6 * self.region.scale, data if len(self.likelihood.columns) > 1 else None)
+        return self.likelihood.slope(x, 1e-6 * self.region.scale, data)
 
-    def maximise(self, starts: Tensor, data: Tensor, tolerance: float, redundant: Redundant | None = None) -> Maxima:
-        """Climbs from each start (B, p), on its own data set (B,)."""
-
-        def objective(x: Tensor, rows: Tensor) -> Slope:
-            return self.objective(x, data[rows])
-
-        return maximise(objective, starts, self.region, tolerance, redundant=redundant)
+    def maximise(
+        self, starts: Tensor, tolerance: float, redundant: Redundant | None = None, wanted: Tensor | None = None
+    ) -> Maxima:
+        """Climbs from the starts (D, K, p) that are ``wanted`` (D, K)."""
+        return maximise(self.objective, starts, self.region, tolerance, redundant=redundant, wanted=wanted)
 
     def optima(self) -> Maxima:
         """Distinct rough maxima, the best first. Rounds of starts go on while they find something new."""
         # Small data sets have more optima, and their extra starts are nearly free.
         per_round = 12 if self.likelihood.entries <= 80**2 else 6 if self.likelihood.entries <= 140**2 else 2
         chosen, spread = self.starts(8 * per_round * _ROUNDS)
-        found = None
+        rows, found = self.likelihood.data_sets, None
+        best, before = rows.new_zeros(len(rows), per_round), torch.ones_like(rows)
+        searching = before.bool()
         for candidates in spread.unflatten(0, (_ROUNDS, per_round, -1)):
-            best = self.likelihood.value(candidates.flatten(0, 1)).view(per_round, -1).argmax(1)
+            values = self.likelihood.select(rows).table(candidates.flatten(0, 1))
+            best[rows] = values.unflatten(1, (per_round, -1)).argmax(-1)
             starts = candidates[torch.arange(per_round, device=best.device), best]
-            before = 1 if found is None else _contenders(found)
-            found = climb(self.objective, starts if found else torch.cat([chosen, starts]), self.region, found)
-            if 0 < _contenders(found) <= before:
+            if found is None:
+                starts = joined(chosen.expand(len(rows), -1, -1), starts)
+            found = climb(self.objective, starts, self.region, found, searching[:, None])
+            now = _contenders(found)
+            searching, before = searching & ((now == 0) | (now > before)), now
+            if not len(rows := searching.nonzero()[:, 0]):
                 break
         assert found is not None
-        if not len(found.x):
+        if not before.all():
             raise ModelError(
                 "The covariance matrix is not positive definite at any starting point. Check that the kernel is valid "
                 "for these inputs; if the noise is fixed or tiny, raise it, or remove repeated inputs."
@@ -78,34 +88,32 @@ def likelihood_optima(problem: Problem) -> Maxima:
     return Search(problem, problem.natural_likelihood).optima()
 
 
-def climb(objective: Objective, starts: Tensor, region: Region, known: Maxima | None = None) -> Maxima:
-    """The distinct maxima among those reached from ``starts`` (B, p) and those already ``known``, the best first."""
+def climb(
+    objective: Objective, starts: Tensor, region: Region, known: Maxima | None = None, wanted: Tensor | None = None
+) -> Maxima:
+    """The distinct maxima among those reached from ``starts`` (D, K, p) and those already ``known``, the best first."""
 
     def with_known(*fields: Tensor) -> list[Tensor]:
-        return [torch.cat(pair) for pair in zip(fields, known, strict=False)] if known else list(fields)
+        return list(map(joined, fields, known) if known else fields)
 
     def redundant(x: Tensor, slope: Slope) -> Tensor:
-        return _shadowed(*with_known(x, slope.value, slope.curvature))[: len(x)]
+        return shadowed(*with_known(x, slope.value, slope.curvature))[:, : x.shape[1]]
 
-    found = Maxima(*with_known(*maximise(objective, starts, region, ROUGHLY, redundant=redundant)))
-    found = found.select(found.value.isfinite() & ~_shadowed(*found[:3]))
-    return found.select(found.value.argsort(descending=True)[:_KEPT])
-
-
-def on_same_peak(offsets: Tensor, here: Tensor, there: Tensor) -> Tensor:
-    """(...): whether points these ``offsets`` (..., p) apart are close, by the curvature (..., p, p) at both."""
-    # Not einsum, which spends longer on planning three operands than on multiplying them.
-    one, other = (((curvature @ offsets[..., None])[..., 0] * offsets).sum(-1) for curvature in (here, there))
-    return one.maximum(other) < _SAME_PEAK
+    found = Maxima(*with_known(*maximise(objective, starts, region, ROUGHLY, redundant=redundant, wanted=wanted)))
+    found = found.only(~shadowed(*found[:3]))
+    count = min(_KEPT, max(1, int(found.value.isfinite().sum(1).max())))
+    return pick(found, found.value.argsort(dim=1, descending=True, stable=True)[:, :count])
 
 
-def _shadowed(x: Tensor, value: Tensor, curvature: Tensor) -> Tensor:
-    """(B,): whether a better point lies on the same peak."""
-    rank = value.argsort(descending=True, stable=True).argsort()
-    return (on_same_peak(x - x[:, None], curvature, curvature[:, None]) & (rank < rank[:, None])).any(1)
+def shadowed(x: Tensor, value: Tensor, curvature: Tensor) -> Tensor:
+    """(D, K): whether a better point lies on the same peak."""
+    rank = value.argsort(dim=1, descending=True, stable=True).argsort(1)
+    offsets = x[:, None] - x[:, :, None]
+    close = ((offsets @ curvature) * offsets).sum(-1) < _SAME_PEAK  # by the curvature at the first of each pair
+    return (close & close.mT & (rank[:, None] < rank[..., None])).any(2)
 
 
-def _contenders(found: Maxima) -> int:
-    """How many different heights there are near the best. The points of a flat ridge count once."""
-    heights = found.value[found.value > (found.value[0] if len(found.x) else math.inf) - _WORTH_KNOWING]
-    return min(len(heights), 1) + int((heights.diff() < -0.02).sum())
+def _contenders(found: Maxima) -> Tensor:
+    """(D,): how many different heights there are near the best. The points of a flat ridge count once."""
+    near = found.value > found.value[:, :1] - _WORTH_KNOWING
+    return near[:, 0] + (near[:, 1:] & (found.value.diff() < -0.02)).sum(1)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchbvm.inference.search import Search
+from torchbvm.numerics.maximiser import Maxima
 
 # In log likelihood.
 _TIE = 1e-7
@@ -13,19 +14,19 @@ _NO_EFFECT = 1e-3
 
 
 class Summits(NamedTuple):
-    """B maxima. `MLE` describes the fields."""
+    """The maximum for each of D data sets. `MLE` describes most of the fields."""
 
-    natural: Tensor  # (B, p)
-    log_likelihood: Tensor  # (B,)
-    converged: Tensor  # (B,)
-    at_boundary: Tensor  # (B, p)
-    diverging: Tensor  # (B, p)
-    inert: Tensor  # (B, p)
-    edge_drops: Tensor  # (B, 2, p)
+    natural: Tensor  # (D, p)
+    log_likelihood: Tensor  # (D,)
+    converged: Tensor  # (D,)
+    at_boundary: Tensor  # (D, p)
+    diverging: Tensor  # (D, p)
+    inert: Tensor  # (D, p) booleans: as good at both of its edges as at the maximum
+    edge_drops: Tensor  # (D, 2, p): the fall in log likelihood if one parameter goes to an edge
 
 
 def summits(search: Search, starts: Tensor, tolerance: float) -> Summits:
-    """From one start (B, p) for each of the search's data sets."""
+    """From one start (D, p) for each of the search's data sets."""
     rows = torch.arange(len(starts), device=starts.device)
     found, better, starts = _attempt(search, starts, rows, tolerance)
     for _ in range(starts.shape[-1]):
@@ -39,13 +40,12 @@ def summits(search: Search, starts: Tensor, tolerance: float) -> Summits:
 
 
 def _attempt(search: Search, starts: Tensor, data: Tensor, tolerance: float) -> tuple[Summits, Tensor, Tensor]:
-    """The maxima, whether moving one parameter to an edge is as good (B,), and the best such point (B, p)."""
+    """The maxima, whether moving one parameter to an edge is as good (D,), and the best such point (D, p)."""
     priors, edges = search.problem.priors, torch.stack([search.region.lower, search.region.upper])
-    best = search.maximise(starts, data, tolerance)
+    best = Maxima(*(field[:, 0] for field in search.select(data).maximise(starts[:, None], tolerance)))
     x, moved = best.x[:, None], torch.ones_like(edges[0]).diag().bool()
-    probes = torch.where(moved, edges[:, None], x[:, None]).flatten(1, 2)
-    values = search.likelihood.value(probes.flatten(0, 1), data.repeat_interleave(edges.numel()))
-    drops = best.value[:, None, None] - values.view(-1, *edges.shape)
+    probes = torch.where(moved, edges[:, None], x[:, None])
+    drops = best.value[:, None, None] - search.likelihood.value(probes, data)
     # A parameter that is as good at both of its edges has no effect, which is not the same as a boundary maximum.
     inert, on_edge = (drops.abs() < _NO_EFFECT).all(1), edges == x
     better = (drops < _TIE) & ~inert[:, None] & ~on_edge
@@ -55,4 +55,4 @@ def _attempt(search: Search, starts: Tensor, data: Tensor, tolerance: float) -> 
     natural = torch.where(on_edge[:, 1], priors.search_box[1], natural)
     diverging = (on_edge & priors.invented & priors.constraints.isinf()).any(1) & ~inert
     found = Summits(natural, best.value, best.converged, on_edge.any(1) & ~inert, diverging, inert, drops)
-    return found, better.any((1, 2)), probes.take_along_dim(choice[:, None, None], 1)[:, 0]
+    return found, better.any((1, 2)), probes.flatten(1, 2).take_along_dim(choice[:, None, None], 1)[:, 0]

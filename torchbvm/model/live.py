@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -45,9 +45,12 @@ class LiveModel:
                     "column. Set ard_num_dims to the number of columns."
                 )
 
-    def __call__(self, natural: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """(p,) to the mean (b, n), the covariance less its noise (b, n, n), and the noise (b, n)."""
-        with self.holding(natural):
+    def __call__(self, natural: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """(p,) to the mean (b, n), the covariance less its noise (b, n, n), and the noise (b, n).
+
+        ``inputs`` stand in for the model's own, and have their shapes.
+        """
+        with self.holding(natural), _trained_on(self.model, inputs or self.model.train_inputs):
             return self.observations.parts(_marginal(self.model, self.model.train_inputs))
 
     def share_random_features(self, model: Any) -> None:
@@ -69,13 +72,28 @@ class LiveModel:
             self.jittered |= any(issubclass(item.category, NumericalWarning) for item in caught)
 
 
-@torch.no_grad()
-def marginal_at(model: Any, inputs: tuple[Tensor, ...], device: torch.device) -> MultivariateNormal:
-    """The distribution, noise included, that another model gives to targets at these inputs."""
+def marginal_of(model: Any, device: torch.device) -> Callable[[tuple[Tensor, ...]], MultivariateNormal]:
+    """The distribution, noise included, that another model gives to targets at inputs shaped like its own."""
     private = _prepared_copy(model, device)
     substitutes.install(private)
-    with borrowed_generator(0, device), _exact_settings(device):
-        return _checked_marginal(private, inputs)
+
+    @torch.no_grad()
+    def marginal(inputs: tuple[Tensor, ...]) -> MultivariateNormal:
+        with _exact_settings(device), _trained_on(private, inputs):
+            return _checked_marginal(private, inputs)
+
+    with borrowed_generator(0, device):  # some kernels draw random features on first use
+        marginal(private.train_inputs)
+    return marginal
+
+
+@contextlib.contextmanager
+def _trained_on(model: Any, inputs: tuple[Tensor, ...]) -> Iterator[None]:
+    own, model.train_inputs = model.train_inputs, inputs
+    try:
+        yield
+    finally:
+        model.train_inputs = own
 
 
 @contextlib.contextmanager
@@ -96,8 +114,8 @@ def _exact_settings(device: torch.device) -> Iterator[list[warnings.WarningMessa
 
 
 def _marginal(model: Any, inputs: tuple[Tensor, ...]) -> MultivariateNormal:
-    # In train mode a call gives the prior, and it runs any __call__ of the user's. It needs training data, though.
-    prior = model.forward(*inputs) if model.train_inputs is None else model(*inputs)
+    # In train mode a call gives the prior, and it runs any __call__ of the user's.
+    prior = model(*inputs)
     if hasattr(model, "transform_inputs"):  # BoTorch shows the likelihood the transformed inputs
         inputs = tuple(map(model.transform_inputs, inputs))
     if len(inputs) > 1 and isinstance(model.likelihood, HadamardGaussianLikelihood):

@@ -42,6 +42,13 @@ class Observations:
         rows = self._vector(self.flatten(values), self._batch, 0.0)
         return rows.T.unsqueeze(0) if self.shared else rows.unsqueeze(-1)
 
+    def as_targets(self, columns: Tensor) -> Tensor:
+        """The inverse of `as_columns`, with NaN for what is missing."""
+        numbered = torch.arange(1, 1 + self.shape.numel(), dtype=columns.dtype, device=columns.device)
+        targets = columns.new_full((1 + len(numbered),), math.nan)
+        targets[self.as_columns(numbered.view(self.shape)).long()] = columns
+        return targets[1:].view(self.shape)
+
     def without_gaps(self, columns: Tensor) -> Tensor:
         """Simulated columns (..., b, n, k), with the zeros that stand for missing targets."""
         return columns if self._present is None else columns * self._present[..., None]

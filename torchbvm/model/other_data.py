@@ -1,17 +1,12 @@
-"""A user's model on other inputs and targets."""
+"""A user's model on other inputs."""
 
-from collections.abc import Callable
 from typing import Any
 
-import torch
-from gpytorch.distributions import MultitaskMultivariateNormal
 from gpytorch.likelihoods.noise_models import FixedGaussianNoise
 from torch import Tensor
-from torch.distributions import MultivariateNormal
 
 from torchbvm.errors import ModelError
 from torchbvm.model.private_copy import isolated_copy
-from torchbvm.model.substitutes import dense_covariance
 
 
 def on_inputs(original: Any, inputs: tuple[Tensor, ...]) -> Any:
@@ -33,18 +28,3 @@ def on_inputs(original: Any, inputs: tuple[Tensor, ...]) -> Any:
 
 def same_inputs(first: tuple[Tensor, ...], second: tuple[Tensor, ...]) -> bool:
     return len(first) == len(second) and all(a.to(b).equal(b) for a, b in zip(first, second, strict=True))
-
-
-def drawn_targets(law: MultivariateNormal, batch: torch.Size, normal: Callable[[torch.Size], Tensor]) -> Tensor:
-    """One draw, (*batch, *event), in float64. ``normal`` gives standard normal numbers of a shape."""
-    factor, failed = torch.linalg.cholesky_ex(dense_covariance(law).double())
-    if failed.any():
-        raise ModelError(
-            "The covariance that the data should be drawn from is not positive definite. Raise the noise of the model "
-            "or of the truth."
-        )
-    mean = law.loc.detach().double()
-    flat = mean + (factor @ normal(batch + mean.shape[-1:]).to(mean)[..., None])[..., 0]
-    if isinstance(law, MultitaskMultivariateNormal) and not vars(law)["_interleaved"]:
-        return flat.unflatten(-1, law.event_shape[::-1]).mT
-    return flat.unflatten(-1, law.event_shape)

@@ -4,22 +4,22 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-from gpytorch.distributions import MultitaskMultivariateNormal
 from torch import Tensor
 from torch.distributions import Distribution, MultivariateNormal
 
 from torchbvm.errors import ArgumentError
 from torchbvm.model.coordinates import Coordinates
-from torchbvm.model.live import LiveModel, marginal_at
+from torchbvm.model.live import LiveModel, marginal_of
 from torchbvm.model.moments import batched_moments
-from torchbvm.model.other_data import drawn_targets, on_inputs, same_inputs
+from torchbvm.model.other_data import on_inputs, same_inputs
 from torchbvm.model.priors import Box, Priors
 from torchbvm.model.private_copy import isolated_copy
 from torchbvm.model.scales import Scales
-from torchbvm.model.truth import true_law, truth_columns
+from torchbvm.model.truth import Truth
 from torchbvm.numerics.gaussian import Moments
 from torchbvm.numerics.isolation import autograd_available
 from torchbvm.numerics.likelihood import Likelihood
+from torchbvm.numerics.stacks import select
 
 
 class Problem:
@@ -71,11 +71,11 @@ class Problem:
         self.scales = Scales(live)
         points = self.scales.near_typical(3)
         moments, self.route = batched_moments(live, points[0], points[1:])
-        self.scales.probe(moments)
-        self.priors = Priors(live, self.scales, self.coordinates, prior or {})
         columns = live.observations.columns
+        self.scales.probe(moments, columns)
+        self.priors = Priors(live, self.scales, self.coordinates, prior or {})
         self.natural_likelihood = Likelihood(moments, columns[None], columns.shape[-1])
-        self.memory: dict[str, Any] = {}  # results that depend on nothing but the problem
+        self.memory: dict[str, Any] = {}  # results that depend on nothing but the problem, for each data set
 
     def log_likelihood(self, theta: Tensor) -> Tensor:
         """(..., p) to (...): exact, without priors, not divided by n, and differentiable.
@@ -126,7 +126,7 @@ class Problem:
     def expected_likelihood(self, truth: Any | MultivariateNormal) -> Likelihood:
         """The log likelihood of natural values, averaged over data drawn from ``truth``."""
         likelihood = self.natural_likelihood
-        return Likelihood(likelihood.moments, truth_columns(self.live, truth)[None], likelihood.replicates)
+        return Likelihood(likelihood.moments, Truth(truth, self.live).law().columns(), likelihood.replicates)
 
     @autograd_available()
     def model_at(self, natural: Tensor) -> Any:
@@ -140,24 +140,42 @@ class Problem:
         return model.train(was_training)  # BoTorch transforms its inputs here, with the new values
 
     @autograd_available()
-    def simulated(self, inputs: tuple[Tensor, ...], truth: Any, normal: Callable[[torch.Size], Tensor]) -> "Problem":
-        """The same question about targets drawn at these inputs: from the ``truth``, or else from the model.
-
-        ``normal`` gives standard normal numbers of a shape. On the model's own inputs, missing targets stay missing.
-        """
+    def with_data(self, inputs: tuple[Tensor, ...], targets: Tensor | None = None) -> "Problem":
+        """The same question about other data. The targets are by default zeros, missing where the model's own are."""
         model, own = on_inputs(self._original, inputs), self.live.model
-        law = marginal_at(model, inputs, self.device)
-        batch = torch.broadcast_shapes(own.train_targets.shape[: -len(law.event_shape)], law.batch_shape)
-        shape = batch + law.event_shape
-        if truth is not None:
-            law = true_law(truth, inputs, shape, isinstance(law, MultitaskMultivariateNormal), self.device)
-        model.train_targets = drawn_targets(law, batch, normal).to(self.device)
-        if same_inputs(own.train_inputs, inputs):
-            model.train_targets = model.train_targets.masked_fill(own.train_targets.isnan(), torch.nan)
-        elif isinstance(truth, MultivariateNormal):
-            raise ArgumentError("A MultivariateNormal describes the model's own inputs only. Give truth= an ExactGP.")
+        if targets is None:
+            law = marginal_of(model, self.device)(inputs)
+            batch = torch.broadcast_shapes(own.train_targets.shape[: -len(law.event_shape)], law.batch_shape)
+            targets = self.theta.new_zeros(batch + law.event_shape)
+            if same_inputs(own.train_inputs, inputs):
+                targets = targets.masked_fill(own.train_targets.isnan(), torch.nan)
+        model.train_targets = targets
         coordinates, prior, fixed, likelihood, _ = self._options
         return Problem(model, coordinates, prior, fixed, likelihood, self.device)
+
+    # A study's problems have many data sets, which only the likelihood and the memory know of.
+
+    @property
+    def data_sets(self) -> int:
+        return len(self.natural_likelihood.columns)
+
+    def with_likelihood(self, likelihood: Likelihood) -> "Problem":
+        return self._replaced(natural_likelihood=likelihood, memory={})
+
+    def select(self, rows: Tensor) -> "Problem":
+        return self._replaced(natural_likelihood=self.natural_likelihood.select(rows), memory=select(self.memory, rows))
+
+    def scaled_to(self, columns: Tensor) -> "Problem":
+        """With the default boxes and starting points that suit these targets (b, n, k)."""
+        scales = Scales(self.live)
+        scales.probe(self.natural_likelihood.moments, columns)
+        priors = Priors(self.live, scales, self.coordinates, self._options[1])
+        return self._replaced(scales=scales, priors=priors, memory={})
+
+    def _replaced(self, **attributes: Any) -> "Problem":
+        other = object.__new__(Problem)
+        vars(other).update(vars(self), **attributes)
+        return other
 
     def _over_points(self, function: Callable[[Tensor], Tensor], theta: Tensor) -> Tensor:
         natural = self.to_natural(theta)

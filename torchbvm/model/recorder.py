@@ -1,4 +1,4 @@
-"""Record what a function of one tensor does, below autograd.
+"""Record what a function of tensors does, below autograd.
 
 At that level lazy tensors, caches and custom autograd functions have dissolved into plain operations, which can be
 batched and differentiated twice. Whatever does not depend on the input is computed once, here.
@@ -27,30 +27,31 @@ class Unrecordable(Exception):
 
 @dataclass(frozen=True)
 class Recording:
-    source: Step
+    sources: tuple[Step, ...]
     outputs: tuple[Step | Tensor, ...]
     guard: Step | None  # true at the inputs for which the function takes the branches that were recorded
 
 
-def record(function: Callable[[Tensor], tuple[Tensor, ...]], example: Tensor) -> Recording:
+def record(function: Callable[..., tuple[Tensor, ...]], *examples: Tensor) -> Recording:
     with torch.no_grad():
-        raw = _Recorder(example, fold=False)
+        raw = _Recorder(examples, fold=False)
         with _EscapeDetector(raw), raw:
-            results = function(example)
+            results = function(*examples)
         outputs = (*map(raw.step_of, results), *raw.guards)
 
         # A second pass removes in-place writes, after which it is known what is constant.
-        def pure(source: Tensor, constants: list[Tensor]) -> tuple[Tensor, ...]:
+        def pure(sources: tuple[Tensor, ...], constants: list[Tensor]) -> tuple[Tensor, ...]:
             inputs = dict(zip(raw.constants, map(torch.clone, constants), strict=True))
-            return replay(raw.steps, {raw.source: source, **inputs}, outputs, lambda tensor: tensor)
+            inputs |= zip(raw.sources, sources, strict=True)
+            return replay(raw.steps, inputs, outputs, lambda tensor: tensor)
 
         raw.forget_tensors()
-        folded = _Recorder(example, fold=True)
+        folded = _Recorder(examples, fold=True)
         with folded:
-            values = torch.func.functionalize(pure)(example, list(raw.constants.values()))
+            values = torch.func.functionalize(pure)(examples, list(raw.constants.values()))
     steps = tuple(map(folded.step_of, values))
     guards = [guard for guard in steps[len(results) :] if isinstance(guard, Step)]
-    return Recording(folded.source, steps[: len(results)], Step(_all, (guards,)) if guards else None)
+    return Recording(folded.sources, steps[: len(results)], Step(_all, (guards,)) if guards else None)
 
 
 def common_divisor(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
@@ -77,16 +78,16 @@ def _same(one: Any, other: Any) -> bool:
 class _Recorder(TorchDispatchMode):
     """With ``fold``, operations on constants run without being recorded, which is right only if nothing mutates."""
 
-    def __init__(self, example: Tensor, fold: bool) -> None:
+    def __init__(self, examples: tuple[Tensor, ...], fold: bool) -> None:
         super().__init__()
-        self.source = Step(None, shape=example.shape)
+        self.sources = tuple(Step(None, shape=example.shape) for example in examples)
         self.steps: list[Step] = []
         self.guards: list[Step] = []
         self.constants: dict[Step, Tensor] = {}
         self._fold = fold
-        self._varying = {self.source}
-        self._steps_by_id = {id(example): self.source}
-        self._tensors = {self.source: example}  # keeps them alive, so that their ids stay theirs
+        self._varying = set(self.sources)
+        self._tensors = dict(zip(self.sources, examples, strict=True))  # keeps them alive, so their ids stay theirs
+        self._steps_by_id = {id(example): source for source, example in self._tensors.items()}
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

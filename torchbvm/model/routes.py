@@ -17,7 +17,8 @@ from torch import Tensor
 from torchbvm.errors import ModelError
 from torchbvm.model.recorder import Recording, Unrecordable, record
 from torchbvm.model.tape import compiled
-from torchbvm.numerics.isolation import autograd_available, borrowed_generator, fixed_points
+from torchbvm.numerics.isolation import autograd_available, borrowed_generator
+from torchbvm.numerics.sobol import fixed_points
 
 # What a model raises at a point where it cannot be evaluated: a failed factorisation, an overflow, inputs warped
 # off its grid. Once it has run at one point, that rejects the point, not the model.
@@ -55,7 +56,7 @@ class Router:
                 f"The model gives NaN or infinite values at the parameters {point.tolist()}. Look for a logarithm, "
                 "root or division in its code, or a constraint whose inv_transform does not invert its transform."
             )
-        if not _agree(self._template, again, 1e-12):
+        if not agree(self._template, again, 1e-12):
             raise ModelError(
                 "The model's forward is random: two calls with the same parameters disagree, so it has no "
                 "likelihood. Draw any random numbers once, in __init__, and keep them in a buffer."
@@ -75,7 +76,7 @@ class Router:
         if rewrite is not None:
             recording, finish = rewrite(recording)
         guarded = recording.guard is not None
-        single = compiled(recording.source, [*recording.outputs, *filter(None, [recording.guard])])
+        single = compiled(recording.sources, [*recording.outputs, *filter(None, [recording.guard])])
         many = torch.vmap(single)
 
         def function(points: Tensor) -> tuple[Tensor, ...]:
@@ -90,7 +91,7 @@ class Router:
             warnings.simplefilter("ignore")  # vmap warns, once, about each operation that it has to loop over
             if guarded and not many(nearby)[-1].any():
                 raise Unrecordable("its Python code reads the values of the parameters")
-            if not _agree(function(nearby), self._looped(nearby), 1e-7):
+            if not agree(function(nearby), self._looped(nearby), 1e-7):
                 raise Unrecordable("its recording did not reproduce it")
         return function
 
@@ -177,7 +178,7 @@ def _project(output: Tensor) -> Tensor:
     return flat @ weights / (flat[0].detach().abs() @ weights).clamp_min(1e-3 * flat.detach().abs().max() + 1e-300)
 
 
-def _agree(first: tuple[Tensor, ...], second: tuple[Tensor, ...], tolerance: float) -> bool:
+def agree(first: tuple[Tensor, ...], second: tuple[Tensor, ...], tolerance: float) -> bool:
     return all(
         a.shape == b.shape and a.allclose(b, 0.0, tolerance * float(b.nan_to_num(0, 0, 0).abs().max()), equal_nan=True)
         for a, b in zip(first, second, strict=True)

@@ -18,7 +18,7 @@ from torchbvm.model.periods import likely_periods
 from torchbvm.numerics.batching import in_chunks
 from torchbvm.numerics.bijections import LogWherePositive
 from torchbvm.numerics.gaussian import Moments
-from torchbvm.numerics.isolation import fixed_points
+from torchbvm.numerics.sobol import fixed_points
 
 _LEVELS = 10  # each multiplies a hidden term of the variance by 10⁴
 
@@ -45,7 +45,7 @@ class Scales:
         self._known = torch.zeros_like(positive)
         self._periodic: list[tuple[int, Tensor, int]] = []  # parameter, inputs, power of the period
         self._suggestions: dict[int, Tensor] = {}
-        self.coefficients: tuple[Tensor, Tensor]  # of a linear mean, once probed: their places (k,) and effects (N, k)
+        self.coefficients: Tensor  # the places (k,) of a linear mean's, once probed
         for group in self._parameters.free_groups:
             self._from_inputs(group)
         self._respect_constraints()
@@ -76,9 +76,9 @@ class Scales:
         return self.search_space.to_natural(x.clamp(lower.lerp(upper, 0.01), upper.lerp(lower, 0.01)))
 
     @torch.no_grad()
-    def probe(self, moments: Callable[[Tensor], Moments]) -> None:
-        """Scales the parameters that the inputs say nothing about."""
-        self._moments = moments
+    def probe(self, moments: Callable[[Tensor], Moments], columns: Tensor) -> None:
+        """Scales the parameters that the inputs say nothing about, to targets (b, n, k)."""
+        self._moments, self._targets = moments, columns.flatten(0, 1)
         residual = self._fit_mean()
         for group in self._parameters.free_groups:
             for stretch in (False, True):
@@ -88,7 +88,7 @@ class Scales:
         for index in (self._parameters.positive & ~self._known).nonzero()[:, 0].tolist():
             self._from_sensitivity(index)
         for index, inputs, power in self._periodic:
-            if residual.shape == (len(inputs), 1):
+            if len(residual) == len(inputs):
                 self._suggestions[index] = likely_periods(inputs, residual[:, 0]) ** power
         for offset, (index, values) in enumerate(self._suggestions.items()):
             self._marks[2, index] = values[offset % len(values)]
@@ -129,8 +129,7 @@ class Scales:
 
     def _fit_mean(self) -> Tensor:
         """Least squares for the parameters that only move the mean, and linearly. Returns residuals (N, k)."""
-        indices = (~self._known).nonzero()[:, 0]
-        targets = self._live.observations.columns.flatten(0, 1)
+        indices, targets = (~self._known).nonzero()[:, 0], self._targets
         size = torch.where(self._parameters.positive, self.typical, self.step)
         points = self.typical + self.typical.new_tensor([1.0, 2.0])[:, None, None] * size.diag()[indices]
         response = self._respond(torch.cat([self.typical[None], *points]))
@@ -140,7 +139,8 @@ class Scales:
         curved = (twice.mean - once.mean - effect).norm(dim=1) > 1e-6 * effect.norm(dim=1)
         linear = (effect.norm(dim=1) > 0) & ~curved & (once.row_sum == base.row_sum).all(1)
         residual = targets - base.mean[:, None]
-        self.coefficients = indices, design = indices[linear], (effect[linear] / size[indices[linear], None]).T
+        self.coefficients = indices = indices[linear]
+        design = (effect[linear] / size[indices, None]).T
         if not linear.any():
             return residual
         norms = design.norm(dim=0)
@@ -192,7 +192,7 @@ class Scales:
         effect = (response.variance[2] - response.variance[1]).abs()
         acts_on = (effect > 1e-9 * response.variance[1]).double()
         rises = (response.variance.diff(dim=0) * acts_on).sum(-1) / acts_on.sum(-1)
-        total, centred = _target_variances(residual, self._live.observations.columns.flatten(0, 1), acts_on)
+        total, centred = _target_variances(residual, self._targets, acts_on)
 
         # The contribution is `present * exp(rate * rungs moved)`.
         rate = (rises[2] / rises[1]).log()

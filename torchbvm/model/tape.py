@@ -1,7 +1,7 @@
 """A computation as a graph of plain tensor operations, and its translation into a callable."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,16 +30,24 @@ def leaves(structure: Any, kind: type) -> list[Any]:
     return found
 
 
-def needed_for(outputs: Any) -> list[Step]:
-    """The steps that the outputs depend on, in an order in which they can run."""
-    seen: set[Step] = set()
-    pending = leaves(outputs, Step)
+def needed_for(outputs: Any, given: Collection[Step] = ()) -> list[Step]:
+    """The steps that lead from the ``given`` ones to the outputs, in an order in which they can run."""
+    seen, pending = set(given), leaves(outputs, Step)
     while pending:
         step = pending.pop()
         if step not in seen:
             seen.add(step)
             pending += leaves((step.args, step.kwargs), Step)
-    return sorted(seen, key=lambda step: step.created)
+    return sorted(seen.difference(given), key=lambda step: step.created)
+
+
+def depending_on(source: Step, outputs: Any) -> set[Step]:
+    """It, and those of the steps needed for the outputs that change with it."""
+    found = {source}
+    for step in needed_for(outputs):
+        if not found.isdisjoint(leaves((step.args, step.kwargs), Step)):
+            found.add(step)
+    return found
 
 
 def replay(steps: Sequence[Step], inputs: dict[Step, Any], outputs: Any, constant: Callable[[Tensor], Any]) -> Any:
@@ -63,7 +71,7 @@ def _apply(operation: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return nodes[0].graph.call_function(operation, args, kwargs) if nodes else operation(*args, **kwargs)
 
 
-def compiled(source: Step, outputs: Sequence[Step | Tensor]) -> Callable[[Tensor], tuple[Tensor, ...]]:
+def compiled(sources: Sequence[Step], outputs: Sequence[Step | Tensor]) -> Callable[..., tuple[Tensor, ...]]:
     """Straight-line Python for the outputs, which frees each temporary after its last use."""
     graph, constants = fx.Graph(), {}
 
@@ -72,5 +80,6 @@ def compiled(source: Step, outputs: Sequence[Step | Tensor]) -> Callable[[Tensor
         constants[name] = tensor
         return graph.get_attr(name)
 
-    graph.output(replay(needed_for(outputs), {source: graph.placeholder("source")}, tuple(outputs), attribute))
+    inputs = {source: graph.placeholder(f"source_{number}") for number, source in enumerate(sources)}
+    graph.output(replay(needed_for(outputs, sources), inputs, tuple(outputs), attribute))
     return fx.GraphModule(constants, graph).forward

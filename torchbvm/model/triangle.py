@@ -5,6 +5,7 @@ If it meets nothing else, entries whose constants agree are merged too: n lags i
 """
 
 import math
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 
 from torchbvm.model.tape import Step, leaves
-from torchbvm.numerics.isolation import fixed_points
+from torchbvm.numerics.sobol import fixed_points
 
 aten = torch.ops.aten
 
@@ -42,8 +43,8 @@ class Packed:
     index: Tensor  # (b, n, n): the matrix is entries[index]
 
 
-def pack(matrix: Step | Tensor, device: torch.device) -> Packed:
-    """``matrix`` is (b, n, n)."""
+def pack(matrix: Step | Tensor, device: torch.device, varying: Container[Step]) -> Packed:
+    """``matrix`` is (b, n, n). Steps that are not ``varying`` run only once for each design, and are left whole."""
     blocks, size, _ = matrix.shape
     rows, columns = torch.tril_indices(size, size, device=device)
     slots = torch.empty(size, size, dtype=torch.long, device=device)
@@ -52,19 +53,20 @@ def pack(matrix: Step | Tensor, device: torch.device) -> Packed:
     positions = (block * size**2 + rows * size + columns).flatten()
     index = slots + block[..., None] * len(rows)
 
-    selector = _Selector()
+    selector = _Selector(varying)
     entries = selector.select(matrix, positions)
     if not selector.gathers and selector.constants:
         representatives, classes = _distinct_columns(selector.constants)
         if 2 * len(representatives) <= len(positions):
-            entries, index = _Selector().select(matrix, positions[representatives]), classes[index]
+            entries, index = _Selector(varying).select(matrix, positions[representatives]), classes[index]
     if isinstance(entries, Step) and not selector.constants and not selector.gathers:
         return Packed(Step(aten.reshape.default, (entries, [1])), torch.zeros_like(index))
     return Packed(entries, index)
 
 
 class _Selector:
-    def __init__(self) -> None:
+    def __init__(self, varying: Container[Step]) -> None:
+        self._varying = varying
         self.constants: list[Tensor] = []  # each (features, m)
         self.gathers = False
         self._done: dict[tuple[int, int], tuple[Tensor, Any]] = {}
@@ -80,7 +82,7 @@ class _Selector:
         if isinstance(value, Tensor):
             self.constants.append(value.take(positions)[None])
             return self.constants[-1][0]
-        operation: Any = value.operation
+        operation: Any = value.operation if value in self._varying else None
         first = value.args[0] if value.args else None
         if operation in _KEEP_ORDER or (operation is aten.sum.dim_IntList and _count(first) == _count(value)):
             return self.select(value.args[0], positions)
@@ -92,11 +94,19 @@ class _Selector:
                 return self.select(value.args[0], moved.take(positions))
             if torch.Tag.pointwise in getattr(operation, "tags", ()):
                 return self._elementwise(value, positions)
-            if operation is aten.mm.default and value.shape[0] == 1 and isinstance(value.args[1], Tensor):
-                self.constants.append(value.args[1].index_select(1, positions))
-                return Step(aten.view.default, (Step(operation, (first, self.constants[-1])), [-1]))
+            if operation is aten.mm.default and value.shape[0] == 1 and value.args[1] not in self._varying:
+                return Step(
+                    aten.view.default, (Step(operation, (first, self._columns(value.args[1], positions))), [-1])
+                )
         self.gathers = True
         return Step(aten.gather.default, (Step(aten.reshape.default, (value, [-1])), 0, positions))
+
+    def _columns(self, features: Step | Tensor, positions: Tensor) -> Step | Tensor:
+        if isinstance(features, Step):
+            self.gathers = True
+            return Step(aten.index_select.default, (features, 1, positions))
+        self.constants.append(features.index_select(1, positions))
+        return self.constants[-1]
 
     def _elementwise(self, step: Step, positions: Tensor) -> Step:
         def operand(leaf: Any) -> Any:

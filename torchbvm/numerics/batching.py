@@ -12,6 +12,8 @@ import psutil
 import torch
 from torch import Tensor
 
+from torchbvm.numerics.stacks import mapped
+
 type Tensors = Tensor | tuple[Tensor, ...]
 
 _CPU_CHUNK_ENTRIES = 400_000
@@ -31,16 +33,27 @@ def free_memory(device: torch.device) -> int:
     return int(psutil.virtual_memory().available)
 
 
+def how_many_fit(entries: int, device: torch.device) -> int:
+    """How many items to keep in hand at once, if each one's largest array has this size."""
+    budget = _chunk_entries(device) * (1 if device.type == "cuda" else _LIVE_COPIES)
+    return max(1, budget // max(1, entries))
+
+
+def _chunk_entries(device: torch.device) -> int:
+    return free_memory(device) // (8 * _LIVE_COPIES) if device.type == "cuda" else _CPU_CHUNK_ENTRIES
+
+
 def in_chunks[Result: Tensors](
-    function: Callable[..., Result], *batches: Tensor, entries: int, threads: bool = True
+    function: Callable[..., Result], *batches: Tensor, entries: int, axis: int = 0, threads: bool = True
 ) -> Result:
-    """``function(*batches)``, split along the first axis. ``entries`` is the size of one item's largest array.
+    """``function(*batches)``, split along an axis. ``entries`` is the size of one item's largest array.
 
     On a CPU each of torch's threads takes whole chunks, which beats threading every small factorisation.
     Pass ``threads=False`` where the caller's autograd or ``torch.func`` state must reach ``function``.
     """
-    count, device = len(batches[0]), batches[0].device
-    budget = free_memory(device) // (8 * _LIVE_COPIES) if device.type == "cuda" else _CPU_CHUNK_ENTRIES
+    count, device = batches[0].shape[axis], batches[0].device
+    # Asking a GPU for its free memory takes longer than a small job.
+    budget = _chunk_entries(device) if count * entries > _CPU_CHUNK_ENTRIES else _CPU_CHUNK_ENTRIES
     pieces = math.ceil(count / max(1, budget // max(1, entries)))
     workers = torch.get_num_threads() if threads and device.type == "cpu" else 1
     busy = min(workers, count, count * entries // _WORTH_A_THREAD)
@@ -51,11 +64,8 @@ def in_chunks[Result: Tensors](
     if pieces <= 1:
         return function(*batches)
     run: Callable[..., Any] = _pool(workers, os.getpid()).map if busy > 1 else map
-    results = list(run(function, *(batch.tensor_split(pieces) for batch in batches)))
-    if isinstance(results[0], Tensor):
-        return torch.cat(results)  # type: ignore[return-value]
-    rebuild: Callable[..., Any] = getattr(results[0], "_make", tuple)
-    return rebuild(torch.cat(parts) for parts in zip(*results, strict=True))
+    results = run(function, *(batch.tensor_split(pieces, axis) for batch in batches))
+    return mapped(lambda *parts: torch.cat(parts, axis), *results)
 
 
 @functools.cache

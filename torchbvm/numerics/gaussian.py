@@ -80,7 +80,7 @@ class Gaussian:
         return Moments(self.weights[..., : self.replicates].sum(-1), in_covariance.view(self.factor.shape))
 
     def expansion(self, directions: Tensor) -> Expansion:
-        """Along ``directions`` (b, n, k)."""
+        """Along ``directions`` (B, b, n, k)."""
         whitened = self._whiten(directions).flatten(1, 2)
         residual = self._whitened[..., : self.replicates].sum(-1, keepdim=True).flatten(1, 2)
         return Expansion(self.log_density, (whitened * residual).sum(1), self.replicates * whitened.mT @ whitened)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def segments(x: Tensor, knots: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-    """The values and slopes (p, N) at ``x`` (p, N) of the lines through knots (p, m), continued beyond the ends."""
+    """The values and slopes at ``x`` (..., N) of the lines through knots (..., m), continued beyond the ends."""
     left = torch.searchsorted(knots.contiguous(), x.contiguous()).sub(1).clamp(0, knots.shape[-1] - 2)
     slopes = (values.diff() / knots.diff()).nan_to_num(0.0, 0.0, 0.0).gather(-1, left)
     return values.gather(-1, left) + slopes * (x - knots.gather(-1, left)), slopes
@@ -15,4 +15,4 @@ def interpolate(x: Tensor, knots: Tensor, values: Tensor) -> Tensor:
     """The same, but constant beyond the ends."""
     if knots.shape[-1] == 1:
         return values.expand_as(x)
-    return segments(x.clamp(knots[:, :1], knots[:, -1:]), knots, values)[0]
+    return segments(x.clamp(knots[..., :1], knots[..., -1:]), knots, values)[0]

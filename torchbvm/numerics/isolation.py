@@ -5,14 +5,11 @@ import threading
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor
 
 from torchbvm.errors import require_count
 
 # Held while process-wide state (generators, default dtype, GPyTorch's settings) is borrowed.
 GLOBAL_STATE = threading.RLock()
-
-_SOBOL_BITS = torch.quasirandom.SobolEngine.MAXBIT
 
 
 @contextlib.contextmanager
@@ -41,22 +38,3 @@ def borrowed_generator(seed: int, device: torch.device) -> Iterator[None]:
             with torch.cuda.device(device):
                 torch.cuda.manual_seed(seed)
         yield
-
-
-class SobolStreams:
-    """Independent randomisations of one Sobol sequence. Their spread measures the error of an average."""
-
-    def __init__(self, dimension: int, streams: int, generator: torch.Generator) -> None:
-        with torch.device("cpu"):
-            self._engine = torch.quasirandom.SobolEngine(dimension)
-            self._shifts = torch.randint(2**_SOBOL_BITS, (streams, dimension), generator=generator)
-
-    def draw(self, count: int) -> Tensor:
-        """The next (count, streams, dimension) points, on the CPU, strictly inside the unit cube."""
-        digits = (self._engine.draw(count, dtype=torch.float64) * 2**_SOBOL_BITS).long()
-        return ((digits[:, None] ^ self._shifts).double() + 0.5) / 2**_SOBOL_BITS
-
-
-def fixed_points(count: int, dimension: int, device: torch.device) -> Tensor:
-    """(count, dimension) well-spread points of the unit cube, the same on every call."""
-    return SobolStreams(dimension, 1, new_generator(0)).draw(count)[:, 0].to(device)

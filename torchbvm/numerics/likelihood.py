@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torchbvm.numerics.batching import Tensors, in_chunks
 from torchbvm.numerics.gaussian import Expansion, Gaussian, Moments, trace_products
 from torchbvm.numerics.isolation import autograd_available
 from torchbvm.numerics.maximiser import Slope
+from torchbvm.numerics.stacks import over_points
 
 
 class Curvatures(NamedTuple):
@@ -21,37 +22,62 @@ class Curvatures(NamedTuple):
     score_covariance: Tensor  # under the data's stated covariance; without one, the Fisher information
 
 
+class Model(Protocol):
+    def __call__(self, x: Tensor, data: Tensor | None = None, /) -> Moments:
+        """At points (B, p), on the inputs of these data sets (B,); by default on the first one's."""
+
+
 @dataclass(frozen=True)
 class Likelihood:
-    """Methods take points ``x`` (B, p) and, if there are several data sets, the index (B,) of each point's own."""
+    """Methods take points ``x`` (B, ..., p), and the data sets (B,) of its first axis: by default each in turn."""
 
-    moments: Callable[[Tensor], Moments]
+    moments: Model
     columns: Tensor  # (data sets, b, n, k), as `Gaussian` reads them
     replicates: int
+    one_design: bool = True  # whether the data sets share their moments
 
     @property
     def entries(self) -> int:
         _, blocks, size, width = self.columns.shape
         return blocks * size * max(size, width)
 
-    def composed(self, transform: Callable[[Tensor], Tensor]) -> "Likelihood":
+    @property
+    def data_sets(self) -> Tensor:
+        """(D,): the index of each."""
+        return torch.arange(len(self.columns), device=self.columns.device)
+
+    def composed(self, transform: Callable[[Tensor], Tensor]) -> Self:
         """The same likelihood as a function of ``transform``'s argument."""
-        return replace(self, moments=lambda x: self.moments(transform(x)))
+        return replace(self, moments=lambda x, data=None: self.moments(transform(x), data))
+
+    def select(self, rows: Tensor) -> Self:
+        """Of these data sets (D,) only."""
+
+        def moments(x: Tensor, data: Tensor | None = None) -> Moments:
+            return self.moments(x, rows[:1].expand(len(x)) if data is None else rows[data])
+
+        return replace(self, moments=moments, columns=self.columns[rows])
 
     def value(self, x: Tensor, data: Tensor | None = None) -> Tensor:
-        """(B,), with no graph attached."""
-        return self._chunked(torch.no_grad()(self._value), x, data) if len(x) else x.new_empty(0)
+        """(B, ...), with no graph attached."""
+        return self._chunked(torch.no_grad()(self._value), x, data) if x.numel() else x.sum(-1)
 
     def table(self, x: Tensor) -> Tensor:
-        """(B, data sets): the value of every observed data set at every point, from B factorisations."""
+        """(data sets, M): the value of every one at every point (M, p). On one design it takes M factorisations."""
         count, blocks, size, width = self.columns.shape
+        if not self.one_design or width > self.replicates:
+            return self.value(x.expand(count, -1, -1))
         side_by_side = self.columns.permute(1, 2, 0, 3).flatten(2)
 
         @torch.no_grad()
         def chunk(x: Tensor) -> Tensor:
             return Gaussian(self.moments(x), side_by_side, count * width, overwrite=True).grouped_log_density(count)
 
-        return in_chunks(chunk, x, entries=blocks * size * max(size, count * width))
+        return in_chunks(chunk, x, entries=blocks * size * max(size, count * width)).T
+
+    def means(self, x: Tensor, data: Tensor) -> Tensor:
+        """(B, ..., b, n)"""
+        return self._chunked(torch.no_grad()(lambda x, data: self.moments(x, data).mean), x, data)
 
     def differentiable_value(self, x: Tensor) -> Tensor:
         """(B,), open to autograd and ``torch.func`` to any order."""
@@ -66,27 +92,26 @@ class Likelihood:
 
         return self._chunked(chunk, x, data)
 
-    def expansion(self, x: Tensor, directions: Tensor) -> Expansion:
-        """The value as the mean moves along ``directions`` (b, n, k), with no graph attached."""
+    def expansion(self, x: Tensor, directions: Tensor, data: Tensor) -> Expansion:
+        """The value as the mean moves along ``directions`` (data sets, b, n, k), with no graph attached."""
 
         @torch.no_grad()
         def chunk(x: Tensor, data: Tensor) -> Expansion:
-            return self._gaussian(self.moments(x), data, overwrite=True).expansion(directions)
+            return self._gaussian(self.moments(x, data), data, overwrite=True).expansion(_of(directions, data))
 
-        return self._chunked(chunk, x, None)
+        return self._chunked(chunk, x, data)
 
     @autograd_available()
     def linearised_expansion(
-        self, x: Tensor, directions: Tensor
+        self, x: Tensor, directions: Tensor, data: Tensor
     ) -> tuple[Expansion, Callable[[Tensor, Tensor], Tensor]]:
-        """The same in one piece, and a function that gives one gradient in x (B, p).
+        """The same for points (B, p) in one piece, and a function that gives one gradient in x (B, p).
 
         It is the gradient of the value, plus the expansion's other parts under the weights that the function is given.
         """
         x = x.detach().clone().requires_grad_()
-        moments = self.moments(x)
-        values = Moments(moments.mean.detach(), moments.covariance.detach())
-        gaussian = Gaussian(values, self.columns, self.replicates, overwrite=True)
+        moments, directions = self.moments(x, data), _of(directions, data)
+        gaussian = self._gaussian(Moments(moments.mean.detach(), moments.covariance.detach()), data, overwrite=True)
 
         def gradient(linear: Tensor, quadratic: Tensor) -> Tensor:
             return _pull_back(moments, gaussian.expansion_sensitivities(directions, linear, quadratic), x)
@@ -100,8 +125,8 @@ class Likelihood:
         """
 
         @torch.no_grad()
-        def response(x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-            mean, covariance = self.moments(x)
+        def response(x: Tensor, data: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+            mean, covariance = self.moments(x, data)
             return mean, _symmetric_product(covariance, weights)
 
         def chunk(x: Tensor, data: Tensor) -> Slope:
@@ -109,7 +134,8 @@ class Likelihood:
             count, p = x.shape
             shifted = (x.unsqueeze(1) + steps.diag()).flatten(0, 1)
             weights = gaussian.weights
-            mean, pulled = in_chunks(response, shifted, weights.repeat_interleave(p, 0), entries=self.entries)
+            repeated = data.repeat_interleave(p), weights.repeat_interleave(p, 0)
+            mean, pulled = in_chunks(response, shifted, *repeated, entries=self.entries)
             mean = mean.unflatten(0, (count, p)) - moments.mean.unsqueeze(1)
             pulled = pulled.unflatten(0, (count, p)) - _symmetric_product(moments.covariance, weights).unsqueeze(1)
             both = torch.cat([mean.unsqueeze(-1) * self.replicates**0.5, pulled * 0.5**0.5], -1)
@@ -122,16 +148,15 @@ class Likelihood:
         return self._chunked(self._curvatures, x, data, copies=x.shape[-1])
 
     def _value(self, x: Tensor, data: Tensor) -> Tensor:
-        return self._gaussian(self.moments(x), data).log_density
+        return self._gaussian(self.moments(x, data), data).log_density
 
     def _gaussian(self, moments: Moments, data: Tensor, overwrite: bool = False) -> Gaussian:
-        columns = self.columns if len(self.columns) == 1 else self.columns[data]
-        return Gaussian(moments, columns, self.replicates, overwrite)
+        return Gaussian(moments, _of(self.columns, data), self.replicates, overwrite)
 
     @autograd_available()
     def _first_order(self, x: Tensor, data: Tensor) -> tuple[Gaussian, Moments, Tensor]:
         x = x.detach().clone().requires_grad_()
-        moments = self.moments(x)
+        moments = self.moments(x, data)
         values = Moments(moments.mean.detach(), moments.covariance.detach())
         gaussian = self._gaussian(values, data)
         return gaussian, values, _pull_back(moments, gaussian.sensitivities(), x)
@@ -139,7 +164,7 @@ class Likelihood:
     @autograd_available()
     def _curvatures(self, x: Tensor, data: Tensor) -> Curvatures:
         x = x.detach().clone().requires_grad_()
-        moments = self.moments(x)
+        moments = self.moments(x, data)
         gaussian = self._gaussian(Moments(moments.mean.detach(), moments.covariance.detach()), data)
         sensitivities = Moments(*(part.requires_grad_() for part in gaussian.sensitivities()))
         gradient = _pull_back(moments, sensitivities, x, create_graph=True)
@@ -174,8 +199,15 @@ class Likelihood:
     def _chunked[Result: Tensors](
         self, function: Callable[..., Result], x: Tensor, data: Tensor | None, copies: int = 1, threads: bool = True
     ) -> Result:
-        data = torch.zeros(len(x), dtype=torch.long, device=x.device) if data is None else data
-        return in_chunks(function, x, data, entries=copies * self.entries, threads=threads)
+        def flat(x: Tensor, data: Tensor) -> Result:
+            return in_chunks(function, x, data, entries=copies * self.entries, threads=threads)
+
+        return over_points(flat, x, self.data_sets.expand(len(x)) if data is None else data)
+
+
+def _of(values: Tensor, data: Tensor) -> Tensor:
+    """Each point's own, or the only one for all."""
+    return values if len(values) == 1 else values[data]
 
 
 def _symmetric_product(matrices: Tensor, columns: Tensor) -> Tensor:

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchbvm.numerics.stacks import mapped
+
 _FIRST_RADIUS, _LARGEST_RADIUS = 2.0, 6.0
 _ROUNDING = 1e-9  # gains below this cannot be seen in the values
 _CLOSE_ENOUGH = 1e-3  # a promised gain that is nothing statistically: 0.05 standard errors
@@ -19,23 +21,26 @@ class Slope(NamedTuple):
     curvature: Tensor  # (B, p, p), positive semi-definite
 
 
-type Objective = Callable[[Tensor, Tensor], Slope]  # of points (B, p), and of the items (B,) that they belong to
-type Redundant = Callable[[Tensor, Slope], Tensor]  # from every item's point and slope to the items to abandon (B,)
+type Objective = Callable[[Tensor, Tensor], Slope]  # of points (B, p), and of the data sets (B,) that they belong to
+type Redundant = Callable[[Tensor, Slope], Tensor]  # from every climb's point and slope to those to abandon (D, K)
 
 
 class Maxima(NamedTuple):
-    x: Tensor  # (B, p)
-    value: Tensor  # (B,), -inf where the start could not be evaluated
-    curvature: Tensor  # (B, p, p)
-    converged: Tensor  # (B,)
+    """K for each of D data sets."""
 
-    def select(self, rows: Tensor | slice | list[int]) -> "Maxima":
-        return Maxima(*(field[rows] for field in self))
+    x: Tensor  # (D, K, p)
+    value: Tensor  # (D, K), -inf for padding and where the start could not be evaluated
+    curvature: Tensor  # (D, K, p, p)
+    converged: Tensor  # (D, K)
+
+    def only(self, wanted: Tensor) -> "Maxima":
+        """The others become padding."""
+        return self._replace(value=self.value.where(wanted, -math.inf), converged=self.converged & wanted)
 
 
 @dataclass(frozen=True)
 class Region:
-    """Where to search, each (p,). ``scale`` is a move that is large but not wild."""
+    """Where to search. ``scale`` (p,) is a move that is large but not wild. The ends broadcast to (D, K, p)."""
 
     lower: Tensor
     upper: Tensor
@@ -47,15 +52,26 @@ class Region:
 
 def maximise(
     objective: Objective,
-    start: Tensor,
+    starts: Tensor,
     region: Region,
     tolerance: float,
     max_steps: int = 150,
     redundant: Redundant | None = None,
+    wanted: Tensor | None = None,
 ) -> Maxima:
-    """Climb from each row of ``start`` (B, p) until a step promises less than ``tolerance``."""
-    x = region.clamp(start)
-    state = _evaluate(objective, x, torch.arange(len(x), device=x.device))
+    """Climb from the ``starts`` (D, K, p) that are ``wanted`` (D, K), until a step promises less than ``tolerance``."""
+    shape, p = starts.shape[:2], starts.shape[2]
+
+    def by_data_set[Record](record: Record) -> Record:
+        return mapped(lambda tensor: tensor.unflatten(0, shape), record)
+
+    lower, upper = (end.expand_as(starts).flatten(0, 1) for end in (region.lower, region.upper))
+    region = Region(lower, upper, region.scale)
+    x = region.clamp(starts.flatten(0, 1))
+    state = Slope(torch.full_like(x[:, 0], -math.inf), torch.zeros_like(x), x.new_zeros(len(x), p, p))
+    rows = torch.arange(len(x), device=x.device) if wanted is None else wanted.expand(shape).flatten().nonzero()[:, 0]
+    if len(rows):
+        _store(state, rows, _evaluate(objective, x[rows], rows // shape[1]))
     radius = torch.full_like(state.value, _FIRST_RADIUS)
     last_promise = torch.full_like(radius, math.inf)
     running = state.value.isfinite()
@@ -64,28 +80,32 @@ def maximise(
         stalled = (promise < _ROUNDING) & (promise > 0.25 * last_promise)
         running &= ((promise > tolerance) & ~stalled) | ((promise < 0) & (radius > _ROUNDING))
         if redundant is not None:
-            running &= ~redundant(x, state)
+            running &= ~redundant(*by_data_set((x, state))).flatten()
         rows = running.nonzero()[:, 0]
         if not len(rows):
             break
         last_promise = promise
         old, step = Slope(*(field[rows] for field in state)), (trial - x)[rows]
-        new = _evaluate(objective, trial[rows], rows)
+        new = _evaluate(objective, trial[rows], rows // shape[1])
         gain, promised = new.value - old.value, promise[rows]
         accepted = (gain > 0) | ((promised.abs() < _ROUNDING) & (gain > -_ROUNDING))
         length = (step / region.scale).abs().amax(-1)
         grown = torch.where(gain > 0.6 * promised, 2 * radius[rows], radius[rows]).clamp_max(_LARGEST_RADIUS)
         radius[rows] = torch.where(accepted, grown, length / 4)
         new = new._replace(curvature=_secant_corrected(new.curvature, step, old.gradient - new.gradient, gain))
-        x[rows[accepted]] = trial[rows[accepted]]
-        for field, update in zip(state, new, strict=True):
-            field[rows[accepted]] = update[accepted]
+        better = accepted.nonzero()[:, 0]
+        _store((x, *state), rows[better], tuple(update[better] for update in (trial[rows], *new)))
     remaining = _propose(x, state, region, torch.ones_like(radius))[1].abs()
-    return Maxima(x, state.value, state.curvature, state.value.isfinite() & (remaining < _CLOSE_ENOUGH))
+    return by_data_set(Maxima(x, state.value, state.curvature, state.value.isfinite() & (remaining < _CLOSE_ENOUGH)))
 
 
-def _evaluate(objective: Objective, x: Tensor, rows: Tensor) -> Slope:
-    value, gradient, curvature = objective(x, rows)
+def _store(fields: tuple[Tensor, ...], rows: Tensor, updates: tuple[Tensor, ...]) -> None:
+    for field, update in zip(fields, updates, strict=True):
+        field[rows] = update
+
+
+def _evaluate(objective: Objective, x: Tensor, data: Tensor) -> Slope:
+    value, gradient, curvature = objective(x, data)
     failed = ~(value + gradient.sum(-1) + curvature.sum((-2, -1))).isfinite()
     return Slope(
         value.masked_fill(failed, -math.inf),

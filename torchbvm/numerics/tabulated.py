@@ -2,74 +2,87 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from torchbvm.numerics.batching import in_chunks
 from torchbvm.numerics.bijections import LogWherePositive
 from torchbvm.numerics.gaussian import Expansion
 from torchbvm.numerics.likelihood import Likelihood
 from torchbvm.numerics.maximiser import Slope
+from torchbvm.numerics.stacks import over_points
 
 _DEGREES = (24, 48, 96, 192, 384)  # each keeps the nodes of the one before
 _TOLERANCE = 1e-6  # in log likelihood
-_OVERHANG = 1e-4  # of the half width: enough for a difference quotient at an edge
+_OVERHANG = 1e-4  # of the box's width: enough for a difference quotient at an edge
 
 
 @dataclass(frozen=True)
 class Tabulated(Likelihood):
-    """Values and slopes come from ``series``, which is NaN outside its range. Everything else is exact."""
+    """Values and slopes come from the series where there is one. Everything else is exact."""
 
-    series: Callable[[Tensor], Tensor]
+    coefficients: Tensor = field(kw_only=True)  # (data sets, terms), NaN where no series fits
+    position: Callable[[Tensor], Tensor] = field(kw_only=True)  # maps the series' range to [-1, 1]
 
-    def composed(self, transform: Callable[[Tensor], Tensor]) -> "Tabulated":
-        return replace(self, moments=lambda x: self.moments(transform(x)), series=lambda x: self.series(transform(x)))
+    def composed(self, transform: Callable[[Tensor], Tensor]) -> Self:
+        return replace(super().composed(transform), position=lambda x: self.position(transform(x)))
+
+    def select(self, rows: Tensor) -> Self:
+        return replace(super().select(rows), coefficients=self.coefficients[rows])
 
     def value(self, x: Tensor, data: Tensor | None = None) -> Tensor:
-        values = self.series(x.detach())
-        outside = values.isnan()
-        return values.masked_scatter(outside, super().value(x[outside]))
+        return over_points(self._flat_value, x.detach(), self.data_sets.expand(len(x)) if data is None else data)
 
-    def expansion(self, x: Tensor, directions: Tensor) -> Expansion:
+    def table(self, x: Tensor) -> Tensor:
+        return self.value(x.expand(len(self.columns), -1, -1))
+
+    def expansion(self, x: Tensor, directions: Tensor, data: Tensor) -> Expansion:
         if directions.shape[-1]:
-            return super().expansion(x, directions)
-        return Expansion(self.value(x), x.new_empty(len(x), 0), x.new_empty(len(x), 0, 0))
+            return super().expansion(x, directions, data)
+        return Expansion(self.value(x, data), x.new_empty(len(x), 0), x.new_empty(len(x), 0, 0))
 
     def slope(self, x: Tensor, steps: Tensor, data: Tensor | None = None) -> Slope:
         step = 100 * steps  # a second difference needs a longer one
-        below, here, above = self.value(torch.cat([x - step, x, x + step])).view(3, -1, 1)
+        below, here, above = self.value(torch.stack([x - step, x, x + step], 1), data).split(1, -1)
         curvature = ((2 * here - above - below) / step.square()).clamp_min(0)
         return Slope(here[:, 0], (above - below) / (2 * step), curvature[..., None])
 
+    def _flat_value(self, x: Tensor, data: Tensor) -> Tensor:
+        orders = torch.arange(self.coefficients.shape[1], dtype=x.dtype, device=x.device)
 
-def tabulated(likelihood: Likelihood, space: LogWherePositive, box: Tensor) -> Likelihood:
-    """For one data set, over a ``box`` (2, 1) of natural values. If no series fits, the likelihood as it is."""
+        def series(angles: Tensor, data: Tensor) -> Tensor:
+            return (angles * orders).cos_().mul_(self.coefficients[data]).sum(-1)
+
+        values = in_chunks(series, self.position(x).acos(), data, entries=len(orders))
+        outside = values.isnan().nonzero()[:, 0]
+        return values.index_copy(0, outside, super().value(x[outside], data[outside]))
+
+
+def tabulated(likelihood: Likelihood, space: LogWherePositive, box: Tensor) -> Tabulated:
+    """Over a ``box`` (2, 1) of natural values."""
     lower, upper = space.from_natural(box)
-    values = box.new_empty(0)
+    centre, reach = (lower + upper) / 2, (0.5 + _OVERHANG) * (upper - lower)
+    rows = likelihood.data_sets  # those that no series has fitted yet
+    values, found = box.new_empty(len(rows), 0), box.new_full((len(rows), 1), math.nan)
     for degree in _DEGREES:
         orders = torch.arange(degree + 1, dtype=box.dtype, device=box.device)
         angles = math.pi * orders / degree
-        new = (orders % 2 == 1) | (not len(values))
-        nodes = space.to_natural(lower.lerp(upper, (1 + angles[new, None].cos()) / 2))
-        values = orders.masked_scatter(~new, values).masked_scatter(new, likelihood.value(nodes))
-        if not values.isfinite().all():
-            break
+        new = (orders % 2 == 1) | (not values.shape[1])
+        known, values = values, box.new_empty(len(rows), len(orders))
+        nodes = space.to_natural(centre + reach * angles[new, None].cos())
+        values[:, ~new], values[:, new] = known, likelihood.select(rows).table(nodes)
         halved = torch.where(orders % degree == 0, 0.5, 1.0).to(values)
-        coefficients = halved * (orders.outer(angles).cos() @ (halved * values)) * 2 / degree
-        if coefficients[-8:].abs().sum() < _TOLERANCE:
-            series = _series(coefficients, space, lower, upper)
-            return Tabulated(likelihood.moments, likelihood.columns, likelihood.replicates, series)
-    return likelihood
-
-
-def _series(coefficients: Tensor, space: LogWherePositive, lower: Tensor, upper: Tensor) -> Callable[[Tensor], Tensor]:
-    orders = torch.arange(len(coefficients), dtype=lower.dtype, device=lower.device)
-
-    def series(natural: Tensor) -> Tensor:
-        position = (2 * space.from_natural(natural) - lower - upper) / (upper - lower)
-        inside = position.abs() <= 1 + _OVERHANG
-        polynomials = torch.special.chebyshev_polynomial_t(position.where(inside, 0.0), orders)
-        return (polynomials @ coefficients).where(inside[:, 0], math.nan)
-
-    return series
+        coefficients = (values * halved) @ angles.outer(orders).cos() * halved * 2 / degree
+        error = coefficients[:, -8:].abs().sum(-1)
+        if (fits := error < _TOLERANCE).any():
+            found = torch.nn.functional.pad(found, (0, len(orders) - found.shape[1]))
+            found[rows[fits]] = coefficients[fits]
+        rows, values = (part[~fits & error.isfinite()] for part in (rows, values))
+        if not len(rows):
+            break
+    return Tabulated(
+        **vars(likelihood), coefficients=found, position=lambda x: (space.from_natural(x) - centre) / reach
+    )

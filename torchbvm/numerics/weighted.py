@@ -9,132 +9,153 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchbvm.numerics.batching import in_chunks
+from torchbvm.numerics.batching import Tensors, in_chunks
 from torchbvm.numerics.interpolation import interpolate
+from torchbvm.numerics.stacks import Rows
 
 
 class Estimate(NamedTuple):
     value: Tensor
     error: Tensor
 
+    def only(self, known: Tensor) -> "Estimate":
+        """NaN elsewhere."""
+        return Estimate(self.value.where(known, math.nan), self.error.where(known, math.nan))
+
 
 @dataclass(frozen=True)
 class WeightedPoints:
-    """N points of an unnormalised density, under 1 + R weightings.
+    """N points of an unnormalised density, under 1 + R weightings. The axes "..." run over densities, if several.
 
     Each row of weights sums to an estimate of the density's integral. Row 0 gives the answer. The others are
     perturbations of it (a jackknife's, or a quadrature rule of lower order) whose scatter gives the error.
     """
 
-    points: Tensor  # (N, p)
-    log_density: Tensor  # (N,)
-    log_weights: Tensor  # (1 + R, N)
+    points: Tensor  # (..., N, p), finite even where the density is zero
+    log_density: Tensor  # (..., N)
+    log_weights: Tensor  # (1 + R, ..., N)
     random: bool  # whether the points are random, and the other rows a jackknife
-    unseen: float = 0.0  # the variance allowed for mass that no point has found, as a multiple of the scatter's
+    unseen: Tensor | None = None  # (...): the variance allowed for mass that no point has found, over the scatter's
 
     @staticmethod
-    def jackknifed(points: Tensor, log_density: Tensor, log_weights: Tensor, groups: Tensor) -> "WeightedPoints":
-        """From random points whose ``log_weights`` (N,) average to the integral, in independent ``groups`` (N,)."""
-        rows = log_weights + WeightedPoints.jackknife_rows(groups, int(groups.max()) + 1)
-        return WeightedPoints(points, log_density, rows, random=True)
+    def jackknifed(points: Tensor, log_density: Tensor, log_weights: Tensor, rows: Tensor) -> "WeightedPoints":
+        """From random points whose ``log_weights`` (D, N) average to the integral, and their `jackknife_rows`."""
+        found = log_density.isfinite()
+        best = points.take_along_dim(log_density.where(found, -math.inf).argmax(-1)[:, None, None], 1)
+        log_density, log_weights = (part.where(found, -math.inf) for part in (log_density, log_weights))
+        return WeightedPoints(points.where(found[..., None], best), log_density, log_weights + rows, random=True)
 
-    @staticmethod
-    def jackknife_rows(groups: Tensor, count: int) -> Tensor:
-        """(1 + count, N): the log weights of a plain average, then of each that leaves one of the groups (N,) out."""
-        kept = (groups != torch.arange(-1, count, device=groups.device)[:, None]).double()
-        return (kept / kept.sum(-1, keepdim=True)).log()
+    def __getitem__(self, rows: Rows) -> "WeightedPoints":
+        """These densities. An integer removes their axis, and None adds one."""
+        unseen = None if self.unseen is None else self.unseen[rows]
+        return WeightedPoints(self.points[rows], self.log_density[rows], self.log_weights[:, rows], self.random, unseen)
 
     def without_empty_points(self) -> "WeightedPoints":
-        kept = self.log_density.isfinite()
-        return replace(
-            self, points=self.points[kept], log_density=self.log_density[kept], log_weights=self.log_weights[:, kept]
-        )
+        """Those that are empty for every density are dropped."""
+        kept = torch.atleast_2d(self.log_density.isfinite()).any(0).nonzero()[:, 0]
+        points, log_density = self.points[..., kept, :], self.log_density[..., kept]
+        return replace(self, points=points, log_density=log_density, log_weights=self.log_weights[..., kept])
 
     @cached_property
     def log_totals(self) -> Tensor:
-        """(1 + R,)"""
+        """(1 + R, ...)"""
         return self.log_weights.logsumexp(-1)
 
     @cached_property
     def weights(self) -> Tensor:
-        """(1 + R, N), each row summing to one."""
-        return (self.log_weights - self.log_totals[:, None]).exp()
+        """(1 + R, ..., N), each row summing to one."""
+        return self.log_weights.softmax(-1)
 
     @cached_property
     def means(self) -> Tensor:
-        """(1 + R, p)"""
-        return self.weights @ self.points
+        """(1 + R, ..., p)"""
+        return self.averages(self.points)
 
     @cached_property
     def covariances(self) -> Tensor:
-        """(1 + R, p, p)"""
-
-        def covariance(weights: Tensor, means: Tensor) -> Tensor:
-            centred = self.points - means[:, None]
-            return (centred * weights[..., None]).mT @ centred
-
-        return in_chunks(covariance, self.weights, self.means, entries=self.points.numel())
+        """(1 + R, ..., p, p)"""
+        return self.per_weighting(lambda rows: mean_and_covariance(self.points, self.weights[rows])[1])
 
     @cached_property
     def effective_sizes(self) -> Tensor:
-        """(p,): how many independent draws would give each mean as precisely."""
-        variances = self.weights[0] @ (self.points - self.means[0]).square()
+        """(..., p): how many independent draws would give each mean as precisely."""
+        variances = weighted_mean((self.points - self.means[0].unsqueeze(-2)).square(), self.weights[0])
         return variances / self.estimate(self.means).error.square()
 
     @cached_property
-    def largest_error(self) -> float:
-        """Over the log total, and over the means and covariances in units of the standard deviations."""
-        spread = self.covariances[0].diagonal().sqrt()
+    def largest_error(self) -> Tensor:
+        """(...): over the log total, and over the means and covariances in units of the standard deviations."""
+        spread = self.covariances[0].diagonal(0, -2, -1).sqrt()
         errors = [
             self.estimate(self.log_totals).error,
-            (self.estimate(self.means).error / spread).max(),
-            (self.estimate(self.covariances).error / spread.outer(spread)).max() / 2,
+            (self.estimate(self.means).error / spread).amax(-1),
+            (self.estimate(self.covariances).error / (spread[..., None] * spread[..., None, :])).amax((-2, -1)) / 2,
         ]
-        return float(torch.stack(errors).nan_to_num(math.inf, math.inf).max())
+        return torch.stack(errors).nan_to_num(math.inf, math.inf).amax(0)
 
     @cached_property
     def factors(self) -> Tensor:
-        """(1 + R, p, p): Cholesky factors of the covariances, NaN where there is none."""
+        """(1 + R, ..., p, p): Cholesky factors of the covariances, NaN where there is none."""
         factors, failed = torch.linalg.cholesky_ex(self.covariances)
-        return factors.masked_fill(failed.bool()[:, None, None], math.nan)
+        return factors.masked_fill(failed.bool()[..., None, None], math.nan)
+
+    def averages(self, values: Tensor) -> Tensor:
+        """(..., N, q) to (1 + R, ..., q)."""
+        return (self.weights.movedim(0, -2) @ values).movedim(-2, 0)
 
     def standardised(self, rows: Tensor | int = 0, points: Tensor | None = None) -> Tensor:
-        """(..., N, p): the points, or others, with zero mean and identity covariance under these weightings."""
+        """The points (..., N, p), or others, with zero mean and identity covariance under these weightings."""
         centred = (self.points if points is None else points) - self.means[rows].unsqueeze(-2)
         return torch.linalg.solve_triangular(self.factors[rows].mT, centred, upper=True, left=False)
 
+    def unstandardised(self, z: Tensor) -> Tensor:
+        """(..., M, p): the inverse of `standardised`."""
+        return self.means[0].unsqueeze(-2) + z @ self.factors[0].mT
+
     def estimate(self, rows: Tensor) -> Estimate:
-        """A quantity computed under each weighting, (1 + R, ...), as a value with its error."""
+        """A quantity computed under each weighting, along the first axis, as a value with its error."""
         return Estimate(rows[0], self.error_from(rows[1:] - rows[0]))
 
     def error_from(self, deviations: Tensor) -> Tensor:
-        """(R, ...) to (...)."""
-        inflation = len(deviations) - 1 if self.random else 1
-        return (inflation * (1 + self.unseen) * deviations.square().mean(0)).sqrt()
+        """Removes the first axis, of length R."""
+        variance = (len(deviations) - 1 if self.random else 1) * deviations.square().mean(0)
+        if self.unseen is not None:
+            variance = variance * (1 + self.unseen[(..., *[None] * (variance.dim() - self.unseen.dim()))])
+        return variance.sqrt()
 
-    def per_weighting(self, statistic: Callable[[Tensor], Tensor]) -> Tensor:
-        """``statistic(rows)`` over all 1 + R row indices, in pieces small enough to hold (rows, N, p) arrays."""
+    def per_weighting[Result: Tensors](self, statistic: Callable[[Tensor], Result]) -> Result:
+        """``statistic(rows)`` over all 1 + R row indices, in pieces small enough to copy the points for each."""
         rows = torch.arange(len(self.log_weights), device=self.points.device)
         return in_chunks(statistic, rows, entries=self.points.numel())
 
-    def quantile(self, levels: Tensor) -> Tensor:
-        """(q,) to (q, p)."""
-        values, below = self._distribution_functions(self.weights[0])
-        return interpolate(levels.expand(len(values), -1), below, values).T
+    def quantile(self, levels: Tensor, row: int = 0) -> Tensor:
+        """(..., q) to (..., q, p)."""
+        values, below = self._distribution_functions(row)
+        return interpolate(levels.unsqueeze(-2).expand(*values.shape[:-1], -1), below, values).mT
 
     def probability_between(self, lower: Tensor, upper: Tensor) -> Estimate:
-        """Each coordinate's mass in its own interval; all (p,)."""
+        """Each coordinate's mass in its own interval; all (..., p)."""
         if self.random:
-            return self.estimate(self.weights @ ((self.points >= lower) & (self.points <= upper)).double())
+            inside = (self.points >= lower.unsqueeze(-2)) & (self.points <= upper.unsqueeze(-2))
+            return self.estimate(self.averages(inside.double()))
         ends = torch.stack([lower, upper], -1)
-        rows = [interpolate(ends, *self._distribution_functions(weights)).diff()[:, 0] for weights in self.weights]
-        return self.estimate(torch.stack(rows))
+        rows = [interpolate(ends, *self._distribution_functions(row)) for row in range(len(self.weights))]
+        return self.estimate(torch.stack(rows).diff()[..., 0])
 
-    def _distribution_functions(self, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """Sorted values (p, N) and the mass below each, a point's own weight lying half on either side."""
-        values, order = self.points[weights > 0].T.sort()
-        ordered = weights[weights > 0][order]
+    def _distribution_functions(self, row: int) -> tuple[Tensor, Tensor]:
+        """Sorted values (..., p, N) and the mass below each, a point's own weight lying half on either side."""
+        weights = self.weights[row].unsqueeze(-2)
+        # Points without weight are moved onto the last that has some.
+        values, order = self.points.mT.where(weights > 0, math.inf).sort()
+        values = values.minimum(values.nan_to_num(posinf=-math.inf).amax(-1, keepdim=True))
+        ordered = weights.expand_as(order).gather(-1, order)
         return values, ordered.cumsum(-1) - 0.5 * ordered
+
+
+def jackknife_rows(groups: Tensor, count: int) -> Tensor:
+    """(1 + count, 1, N): the log weights of a plain average, then of each that leaves one of the groups (N,) out."""
+    kept = (groups != torch.arange(-1, count, device=groups.device)[:, None, None]).double()
+    return (kept / kept.sum(-1, keepdim=True)).log()
 
 
 def kish_size(log_weights: Tensor) -> Tensor:
@@ -142,15 +163,26 @@ def kish_size(log_weights: Tensor) -> Tensor:
     return log_weights.softmax(-1).square().sum(-1).reciprocal().nan_to_num(0.0)
 
 
+def weighted_mean(values: Tensor, weights: Tensor) -> Tensor:
+    """Of values (..., N, q) with normalised weights (..., N): (..., q)."""
+    return (weights.unsqueeze(-2) @ values).squeeze(-2)
+
+
+def mean_and_covariance(points: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Of points (..., N, p) with normalised weights (..., N)."""
+    mean = weighted_mean(points, weights)
+    centred = points - mean.unsqueeze(-2)
+    return mean, (centred * weights.unsqueeze(-1)).mT @ centred
+
+
 def mean_and_factor(points: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """Of points (N, p) with normalised weights (N,): the mean (p,), and a Cholesky factor of the covariance (p, p)."""
-    mean = weights @ points
-    covariance = ((points - mean).T * weights) @ (points - mean)
-    return mean, torch.linalg.cholesky(covariance + (1e-12 * covariance.diagonal() + 1e-300).diag())
+    """The same, with a Cholesky factor of the covariance."""
+    mean, covariance = mean_and_covariance(points, weights)
+    return mean, torch.linalg.cholesky(covariance + (1e-12 * covariance.diagonal(0, -2, -1) + 1e-300).diag_embed())
 
 
-def resample(weights: Tensor, count: int, offset: Tensor | float = 0.5) -> Tensor:
-    """(count,) ascending indices, each as frequent as its weight allows. ``offset`` lies in (0, 1)."""
+def resample(weights: Tensor, count: int, offset: float = 0.5) -> Tensor:
+    """(..., count) ascending indices, each as frequent as its weight (..., N) allows. ``offset`` lies in (0, 1)."""
     levels = (torch.arange(count, dtype=weights.dtype, device=weights.device) + offset) / count
-    cumulative = weights.cumsum(0)
-    return torch.searchsorted(cumulative, levels * cumulative[-1])
+    cumulative = weights.cumsum(-1)
+    return torch.searchsorted(cumulative, levels * cumulative[..., -1:])

@@ -4,13 +4,13 @@ The density is smooth and vanishes far out in u, where the rule converges faster
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-import torch
-
 from torchbvm.errors import ArgumentError, require_count
+from torchbvm.numerics.batching import how_many_fit
 from torchbvm.numerics.progress import progress_bar
-from torchbvm.samplers.contract import Method, Run, Sketch, Target
+from torchbvm.samplers.contract import Job, Method, Outcome, Run
 from torchbvm.samplers.lattice import Lattice
 
 MAX_DIMENSION = 3
@@ -45,18 +45,25 @@ class Grid(Method):
                 "Problem(model, fixed=[...]), or leave method= out."
             )
 
-    def run(self, target: Target, generator: torch.Generator, sketch: Sketch | None, progress: bool) -> Run:
-        tolerance = self.tolerance or _TOLERANCES[target.dimension]
-        with progress_bar("Grid", "nodes", progress) as bar:
-            lattice = Lattice(target, sketch, math.log(tolerance) - 7, self.max_nodes, bar.update)
-            while True:
-                complete = lattice.grow()
-                points = lattice.weighted_points()
-                error = max(points.largest_error, lattice.truncation_error(points))
-                fine = error <= tolerance and points.weights[0].max() <= _LARGEST_WEIGHT[target.dimension]
-                if fine or not complete or not lattice.halve():
-                    break
-        failure = None
-        if not (error <= (self.tolerance or _ACCEPTABLE) and complete):
-            failure = f"its error is {error:.2g} standard deviations after {len(lattice.keys):,} nodes"
-        return Run(points, {"nodes": len(lattice.keys), "grid_error": error}, failure, sketch)
+    def run(self, job: Job) -> Iterator[Run]:
+        dimension = job.target.dimension
+        tolerance = self.tolerance or _TOLERANCES[dimension]
+        with progress_bar("Grid", "nodes", job.progress) as bar:
+            pending = [Lattice(job, math.log(tolerance) - 7, self.max_nodes, bar.update)]
+            while pending:
+                lattice = pending.pop()
+                complete, points = lattice.grow(), lattice.weighted_points()
+                errors = points.largest_error.fmax(lattice.truncation_error(points))
+                fine = (errors <= tolerance) & (points.weights[0].amax(1) <= _LARGEST_WEIGHT[dimension])
+                going_on = ~fine & complete & lattice.can_halve()
+                if len(rows := (~going_on).nonzero()[:, 0]):
+                    done = lattice.select(rows)
+                    outcomes = [self._outcome(error, len(done.keys), complete) for error in errors[rows].tolist()]
+                    yield Run(done.data, points[rows].without_empty_points(), outcomes, done.sketch)
+                most = how_many_fit(len(lattice.keys) * 6**dimension, rows.device)  # of the next one's tilts
+                pending += [lattice.select(rows).halved() for rows in going_on.nonzero()[:, 0].split(most) if len(rows)]
+
+    def _outcome(self, error: float, nodes: int, complete: bool) -> Outcome:
+        passed = error <= (self.tolerance or _ACCEPTABLE) and complete
+        failure = None if passed else f"its error is {error:.2g} standard deviations after {nodes:,} nodes"
+        return Outcome({"nodes": nodes, "grid_error": error}, failure)

@@ -6,18 +6,22 @@ it cross between modes, and the offered points give the evidence by bridge sampl
 
 import abc
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import batched
 from typing import ClassVar
 
 import pyro.infer.mcmc
 import torch
 
 from torchbvm.errors import ArgumentError, require_count
+from torchbvm.numerics.batching import how_many_fit
 from torchbvm.numerics.isolation import borrowed_generator, next_seed
 from torchbvm.numerics.progress import progress_bar
+from torchbvm.numerics.stacks import select
 from torchbvm.samplers.batched_chains import BatchedChains
-from torchbvm.samplers.chains import Offers, chain_checks, weighted_draws
-from torchbvm.samplers.contract import Method, Run, Sketch, Target
+from torchbvm.samplers.chains import Offers, chain_outcomes, weighted_draws
+from torchbvm.samplers.contract import Job, Method, Outcome, Run, Sketch
 from torchbvm.samplers.ensemble import Chains, Ensemble, Forces
 from torchbvm.samplers.importance import Importance
 from torchbvm.samplers.pyro_chains import JitteredHMC, PyroChains, without_validation
@@ -45,6 +49,7 @@ class _Hamiltonian(Method):
     target_accept: float = 0.8
 
     _LEAST_WARMUP: ClassVar[int] = 8
+    _MANY_DATA_SETS: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         require_count("draws", self.draws, 32)
@@ -58,29 +63,39 @@ class _Hamiltonian(Method):
     @abc.abstractmethod
     def _chains(self, forces: Forces, step_size: float) -> Chains: ...
 
-    def run(self, target: Target, generator: torch.Generator, sketch: Sketch | None, progress: bool) -> Run:
-        if sketch is None:
-            size = 100 + 15 * target.dimension
-            sketch = Importance(size, 20 * size).run(target, generator, None, progress).sketch
-        assert sketch is not None
-        good = sketch.efficiency > _GOOD_SKETCH
+    def run(self, job: Job) -> Iterator[Run]:
+        size = 100 + 15 * job.target.dimension
+        pilots = Importance(size, 20 * size).run(job)
+        sketches = [(job.data, job.sketch)] if job.sketch else [(pilot.data, pilot.sketch()) for pilot in pilots]
+        most = how_many_fit(32 * self.chains * self.draws, job.data.device) if self._MANY_DATA_SETS else 1
+        for data, sketch in sketches:
+            assert sketch is not None
+            for rows in map(list, batched(range(len(data)), most)):
+                yield self._sampled(job._replace(data=data[rows]), select(sketch, rows))
+
+    def _sampled(self, job: Job, sketch: Sketch) -> Run:
+        good = bool(sketch.efficiency.min() > _GOOD_SKETCH)
         warmup = self.warmup or max(self._LEAST_WARMUP, (64 if good else 400) // self.chains)
-        offers = Offers(target, sketch.proposal, generator)
+        offers = Offers(job, sketch.proposal)
         with (
-            progress_bar(type(self).__name__, "steps", progress, self.chains * (warmup + self.draws)) as bar,
-            borrowed_generator(next_seed(generator), torch.device("cpu")),
+            progress_bar(type(self).__name__, "steps", job.progress, self.chains * (warmup + self.draws)) as bar,
+            borrowed_generator(next_seed(job.generator), torch.device("cpu")),
             without_validation(),
         ):
-            ensemble = Ensemble(target, sketch, offers, self._chains, self.chains, bar.update)
+            ensemble = Ensemble(job, sketch, offers, self._chains, self.chains, bar.update)
             ensemble.warm_up(warmup, self.target_accept, rewhiten=not good)
             for _ in range(_LONGEST if self.ess else 1):
                 ensemble.advance(self.draws)
-                points = weighted_draws(ensemble.draws(), offers, target)
-                checks, failure = chain_checks(points, self.chains, ensemble.chains.divergences, self.ess)
-                hopeless = checks["r_hat"] > 1.3 or checks["divergences"] > 0.03 * len(points.points)
-                if failure is None or hopeless:
+                points = weighted_draws(ensemble.draws(), offers, job)
+                outcomes = chain_outcomes(points, self.chains, ensemble.chains.divergences, self.ess)
+                if all(_settled(outcome, points.points.shape[1]) for outcome in outcomes):
                     break
-        return Run(points, checks, failure, sketch)
+        return Run(job.data, points, outcomes, lambda: sketch)
+
+
+def _settled(outcome: Outcome, draws: int) -> bool:
+    """Whether more draws would change nothing."""
+    return outcome.failure is None or outcome.checks["r_hat"] > 1.3 or outcome.checks["divergences"] > 0.03 * draws
 
 
 @dataclass(frozen=True)
@@ -111,12 +126,13 @@ class HMC(_Hamiltonian):
 
 @dataclass(frozen=True)
 class BatchedHMC(_Hamiltonian):
-    """The same as `HMC`, but with no Python work for each chain, so that many chains stay on the device."""
+    """The same as `HMC`, but with no Python work for each chain, and in a study with many data sets at once."""
 
     draws: int = 125
     chains: int = 16
 
     _LEAST_WARMUP: ClassVar[int] = 24  # each chain tunes its step size alone
+    _MANY_DATA_SETS: ClassVar[bool] = True
 
     def _chains(self, forces: Forces, step_size: float) -> Chains:
         return BatchedChains(forces, step_size)

@@ -22,26 +22,29 @@ _STEPS_PER_UPDATE = 2  # of the step size, during the warm-up
 
 
 class PyroChains(Chains):
+    """For one data set."""
+
     def __init__(self, kernel: Callable[..., Any], forces: Forces, step_size: float) -> None:
         self._kernel, self._forces, self._step_size = kernel, forces, step_size
         self._chains: list[_Chain] = []
 
     @property
-    def divergences(self) -> int:
-        return sum(len(chain.kernel.diagnostics()["divergences"]) for chain in self._chains)
+    def divergences(self) -> Tensor:
+        count = sum(len(chain.kernel.diagnostics()["divergences"]) for chain in self._chains)
+        return torch.tensor([count], device="cpu")
 
     def restart(self, z: Tensor) -> None:
         options = {"potential_fn": _potential, "adapt_step_size": False, "adapt_mass_matrix": False}
-        self._chains = [_Chain(self._kernel(**options), start) for start in z.cpu()]
+        self._chains = [_Chain(self._kernel(**options), start) for start in z[0].cpu()]
         in_lockstep([functools.partial(chain.kernel.setup, 0) for chain in self._chains], self._answer)
 
     def advance(self, steps: int) -> tuple[Tensor, Tensor]:
         in_lockstep([functools.partial(chain.advance, steps, self._step_size) for chain in self._chains], self._answer)
         z = torch.stack([chain.draws[-1] for chain in self._chains])
-        return z, z.new_tensor([chain.energy for chain in self._chains])
+        return z[None], z.new_tensor([[chain.energy for chain in self._chains]])
 
     def move(self, z: Tensor, moved: Tensor) -> None:
-        for chain, point, moves in zip(self._chains, z.cpu(), moved.tolist(), strict=True):
+        for chain, point, moves in zip(self._chains, z[0].cpu(), moved[0].tolist(), strict=True):
             if moves:
                 chain.move_to(point)
 
@@ -57,11 +60,11 @@ class PyroChains(Chains):
             self._step_size *= math.exp(2 * error / (1 + crossings / 2))
 
     def draws(self) -> Tensor:
-        return torch.stack([torch.stack(chain.draws) for chain in self._chains])
+        return torch.stack([torch.stack(chain.draws) for chain in self._chains])[None]
 
     def _answer(self, z: Tensor) -> Iterator[tuple[float, Tensor]]:
-        energy, gradient = self._forces(z)
-        return zip(energy.tolist(), gradient.cpu(), strict=True)
+        energy, gradient = self._forces(z[None])
+        return zip(energy[0].tolist(), gradient[0].cpu(), strict=True)
 
 
 class JitteredHMC(pyro.infer.mcmc.HMC):

@@ -136,12 +136,12 @@ def bootstrap(
     require_count("seed", seed, 0)
     given = problem if isinstance(problem, Posterior) else None
     problem = given.problem if given else as_problem(problem)
-    runner = Runner(replicates, default_chunk_size(problem) if chunk_size is None else chunk_size, executor, progress)
+    runner = Runner(replicates, [default_chunk_size(problem) if chunk_size is None else chunk_size], executor, progress)
     estimate = mle(problem)
     labels = {"kind": "bootstrap", "seed": seed, "replicates": replicates, "parameters": problem.names}
     kept = None if checkpoint is None else Checkpoint(checkpoint, labels, _fingerprint(estimate))
     curvature, compared = information(problem), given or posterior(problem, None, seed, progress)
-    job = functools.partial(_refitted, problem, estimate.natural, likelihood_optima(problem).x, seed)
+    job = functools.partial(_refitted, problem, estimate.natural, likelihood_optima(problem).x[0], seed)
     results = {name: value.to(problem.device) for name, value in runner.run("Bootstrap", job, kept).items()}
     return Bootstrap(estimate, curvature, compared, problem.from_natural(results.pop("natural")), **results)
 

@@ -1,22 +1,56 @@
-"""Simulated targets. A replicate's depend on nothing but the seed and its index."""
+"""Simulated targets. A replicate's depend on nothing but its own entropy."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchbvm.errors import ModelError
 from torchbvm.model.problem import Problem
-from torchbvm.numerics.likelihood import Likelihood
+from torchbvm.model.truth import Law
+from torchbvm.numerics.batching import in_chunks
+from torchbvm.numerics.likelihood import Likelihood, Model
+
+type Source = Callable[[Tensor], Law]  # from the indices (B,) of designs to the distribution on each
 
 
-@torch.no_grad()
 def simulated(problem: Problem, natural: Tensor, seed: int, indices: Sequence[int]) -> Likelihood:
     """The likelihood of these replicates, drawn from the model at ``natural`` (p,) on its own design."""
-    likelihood = problem.natural_likelihood
-    mean, covariance = likelihood.moments(natural[None])
+    own = problem.natural_likelihood
+    return replace(own, columns=drawn(problem, model_source(own.moments, natural), ([seed, i] for i in indices)))
+
+
+def model_source(moments: Model, natural: Tensor) -> Source:
+    """The model at these natural values (p,)."""
+
+    def source(designs: Tensor) -> Law:
+        mean, covariance = moments(natural.expand(len(designs), -1), designs)
+        return Law(mean[..., None], covariance)
+
+    return source
+
+
+def drawn(problem: Problem, source: Source, entropies: Iterable[Sequence[int]], one_design: bool = True) -> Tensor:
+    """Columns (D, b, n, k), shaped as the problem's own: a data set for each of the D ``entropies``."""
+    like, observations = problem.natural_likelihood.columns[0], problem.live.observations
+    gaps = 1 - observations.without_gaps(torch.ones_like(like))[..., 0]
+
+    @torch.no_grad()
+    def draw(designs: Tensor, normal: Tensor) -> Tensor:
+        mean, covariance = source(designs)
+        factor, failed = torch.linalg.cholesky_ex(covariance + gaps.diag_embed())
+        if failed.any():
+            raise ModelError(
+                "The covariance that the data should be drawn from is not positive definite. Raise the noise of the "
+                "model or of the truth."
+            )
+        return observations.without_gaps(mean + torch.einsum("...ij,...jk->...ik", factor, normal))
+
     # NumPy's generators take a seed of several numbers. Torch's keep 32 bits of one, so replicates could collide.
-    normal = np.stack([np.random.default_rng([seed, i]).standard_normal(likelihood.columns.shape[1:]) for i in indices])
-    noise = torch.einsum("bij,rbjk->rbik", torch.linalg.cholesky(covariance[0]), torch.from_numpy(normal).to(mean))
-    return replace(likelihood, columns=problem.live.observations.without_gaps(mean[..., None] + noise))
+    normal = torch.from_numpy(np.stack([np.random.default_rng(each).standard_normal(like.shape) for each in entropies]))
+    designs, normal = torch.arange(len(normal), device=like.device), normal.to(like)
+    if one_design:
+        return draw(designs[:1], normal)
+    return in_chunks(draw, designs, normal, entries=problem.natural_likelihood.entries)

@@ -1,6 +1,6 @@
 """Where a simulated data set's inputs lie."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from torchbvm.errors import ArgumentError
-from torchbvm.numerics.isolation import SobolStreams, new_generator
+from torchbvm.numerics.isolation import new_generator
+from torchbvm.numerics.sobol import random_shifts, sobol_points
 
 type Rule = str | Callable[[int, torch.Generator], Tensor | tuple[Tensor, ...]]
 
@@ -18,7 +19,7 @@ _GIVE_FUNCTION = "Give design= a function of n and a torch.Generator that return
 
 @dataclass(frozen=True)
 class Design:
-    """``own`` are the model's training inputs. Without a ``rule`` they are kept."""
+    """``own`` are the model's training inputs, on the CPU. Without a ``rule`` they are kept."""
 
     own: tuple[Tensor, ...]
     rule: Rule | None
@@ -38,17 +39,18 @@ class Design:
                     f"{self.rule} design does not suit it. {_GIVE_FUNCTION}"
                 )
 
-    def inputs(self, size: int, entropy: np.random.Generator) -> tuple[Tensor, ...]:
+    def inputs(self, size: int, seeds: Sequence[int]) -> tuple[Tensor, ...]:
         """Shaped as the model's own, with ``size`` rows."""
         if self.rule is None:
             return self.own
+        entropy = np.random.default_rng(seeds)
         generator = new_generator(int(entropy.integers(2**32)))
         if callable(self.rule):
             return self._checked(self.rule(size, generator), size)
         (x,) = self.own
         rows, columns = x.shape
         if self.rule == "sobol":
-            unit = SobolStreams(columns, 1, generator).draw(size)[:, 0]
+            unit = sobol_points(random_shifts(generator, (1, columns), "cpu"), size)[:, 0]
         else:
             unit = torch.from_numpy(entropy.random((size, columns)))
         lower, upper = x.double().aminmax(dim=0)

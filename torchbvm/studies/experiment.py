@@ -1,26 +1,41 @@
-"""One simulated data set, and what its report says."""
+"""The data sets of a simulation study, in batches."""
 
-import math
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import MultivariateNormal
 
-from torchbvm.diagnostics import Report, diagnose
-from torchbvm.diagnostics.findings import VERDICTS
-from torchbvm.diagnostics.report import STATISTICS
-from torchbvm.errors import ModelError
+from torchbvm.errors import ArgumentError
+from torchbvm.model.many_designs import ManyDesigns
+from torchbvm.model.moments import moments_on, recorded_for_designs
+from torchbvm.model.other_data import same_inputs
 from torchbvm.model.problem import Problem
-from torchbvm.numerics.tabulated import tabulated
-from torchbvm.samplers.contract import Method
+from torchbvm.model.recorder import Unrecordable
+from torchbvm.model.truth import Truth
+from torchbvm.numerics.likelihood import Likelihood
+from torchbvm.numerics.stacks import select
+from torchbvm.studies.data import Source, drawn, model_source
 from torchbvm.studies.designs import Design
 
-PER_PARAMETER = ("theta", "standard_error", "posterior_mean", "target", "wald_mass")
-COVERAGES = ("wald_coverage", "credible_coverage")
+_INPUTS, _TARGETS, SAMPLER, _SCALES = range(4)  # what entropy is for
+_PILOTS = 16  # data sets, which the default boxes are scaled to
 
-_INPUTS, _TARGETS, _SAMPLER = range(3)
+
+class Batch(NamedTuple):
+    problem: Problem  # with D data sets
+    averaged: Likelihood | None  # the expected likelihood under a truth, on each design
+
+
+class _Template(NamedTuple):
+    """The question on one design, before it has any targets."""
+
+    problem: Problem
+    truth: Truth | None
+    source: Source
+    recorded: ManyDesigns
 
 
 @dataclass(frozen=True)
@@ -29,59 +44,57 @@ class Experiment:
     design: Design
     fixed_design: bool
     truth: Any  # None for the model itself
-    method: Method | None
     seed: int
+    _templates: dict[int, _Template] = field(default_factory=dict, init=False, repr=False, compare=False)  # by size
 
     def replicate(self, size: int, index: int) -> Problem:
-        inputs = self.design.inputs(size, self._entropy(_INPUTS, size, 0 if self.fixed_design else index))
-        entropy = self._entropy(_TARGETS, size, index)
-        return self.problem.simulated(
-            inputs, self.truth, lambda shape: torch.from_numpy(entropy.standard_normal(tuple(shape)))
-        )
+        """One data set, as a user would have it."""
+        problem, _, source, _ = self._template(size, index)
+        columns = drawn(problem, source, [self.entropy(_TARGETS, size, index)])[0]
+        return self.problem.with_data(problem.live.model.train_inputs, problem.live.observations.as_targets(columns))
 
-    def outcome(self, size: int, index: int) -> dict[str, Tensor]:
-        """Scalars, and vectors (p,)."""
-        try:
-            problem = self.replicate(size, index)
-            if len(problem.names) == 1:
-                space, box = problem.scales.search_space, problem.priors.search_box
-                problem.natural_likelihood = tabulated(problem.natural_likelihood, space, box)
-            seed = int(self._entropy(_SAMPLER, size, index).integers(2**31))
-            return self._blank() | self._read(diagnose(problem, self.method, self.truth, seed, progress=False))
-        except (ModelError, torch.linalg.LinAlgError):
-            return self._blank()
+    def batch(self, size: int, indices: Sequence[int]) -> Batch:
+        """Raises `Unrecordable` if they have to be taken one at a time."""
+        if size not in self._templates:
+            self._templates[size] = self._template(size, 0)
+        problem, truth, source, recorded = self._templates[size]
+        moments, designs = problem.natural_likelihood.moments, None
+        if self.design.rule is not None and not self.fixed_design:
+            try:
+                designs = self._designs(size, indices)
+                moments = moments_on(recorded, designs, problem.route)
+                source = model_source(moments, problem.live.parameters.current)
+            except Unrecordable:
+                if len(indices) > 1:
+                    raise
+                problem, truth, source, _ = self._template(size, indices[0])
+                moments, designs = problem.natural_likelihood.moments, None
 
-    def _blank(self) -> dict[str, Tensor]:
-        """The outcome of a replicate that failed."""
-        vector = torch.full_like(self.problem.theta, math.nan)
-        return {
-            **dict.fromkeys((*PER_PARAMETER, *COVERAGES), vector),
-            **dict.fromkeys(STATISTICS, vector[0]),
-            "at_boundary": torch.zeros_like(vector, dtype=torch.bool),
-            "failed": vector.new_tensor(True, dtype=torch.bool),
-            "verdict": vector.new_tensor(VERDICTS.index("undetermined"), dtype=torch.long),
-        }
+        law = truth and truth.law(designs)
+        entropies = (self.entropy(_TARGETS, size, index) for index in indices)
+        columns = drawn(problem, (lambda rows: select(law, rows)) if law else source, entropies, designs is None)
+        likelihood = Likelihood(moments, columns, columns.shape[-1], designs is None)
+        return Batch(problem.with_likelihood(likelihood), replace(likelihood, columns=law.columns()) if law else None)
 
-    def _read(self, report: Report) -> dict[str, Tensor]:
-        target = self.problem.theta if self.truth is None else report.information.theta
-        wald, converged = report.wald, report.posterior.converged
+    def entropy(self, purpose: int, size: int, index: int) -> list[int]:
+        return [self.seed, purpose, size, index]
 
-        def covers(ends: Tensor) -> Tensor:
-            """An interval that does not exist covers nothing."""
-            return (ends[0] <= target) & (target <= ends[1]) & ends.isfinite().all(0)
+    def _designs(self, size: int, indices: Sequence[int]) -> tuple[Tensor, ...]:
+        each = (self.design.inputs(size, self.entropy(_INPUTS, size, 0 if self.fixed_design else i)) for i in indices)
+        return tuple(torch.stack(parts).to(self.problem.device) for parts in zip(*each, strict=True))
 
-        return {
-            **{name: getattr(report, name) for name in report.errors},
-            **({"posterior_mean": report.posterior.mean, "wald_mass": wald.mass} if converged else {}),
-            "theta": report.mle.theta,
-            "standard_error": wald.standard_error,
-            "target": target,
-            "wald_coverage": covers(wald.ends).double(),
-            "credible_coverage": (covers(wald.posterior_ends) & converged).double(),
-            "at_boundary": report.mle.at_boundary,
-            "failed": target.new_tensor(False, dtype=torch.bool),
-            "verdict": target.new_tensor(VERDICTS.index(report.verdict), dtype=torch.long),
-        }
+    def _template(self, size: int, index: int) -> _Template:
+        inputs = select(self._designs(size, [index]), 0)
+        if isinstance(self.truth, MultivariateNormal) and not same_inputs(self.design.own, inputs):
+            raise ArgumentError("A MultivariateNormal describes the model's own inputs only. Give truth= an ExactGP.")
+        problem = self.problem.with_data(inputs)
+        truth = None if self.truth is None else Truth(self.truth, problem.live)
+        source = model_source(problem.natural_likelihood.moments, problem.live.parameters.current)
+        source = (lambda _: truth.law()) if truth else source
+        pilots = drawn(problem, source, (self.entropy(_SCALES, size, pilot) for pilot in range(_PILOTS)))
+        problem = problem.scaled_to(pilots.movedim(0, -1).flatten(2))
+        return _Template(problem, truth, source, recorded_for_designs(problem.live, problem.scales.near_typical(2)))
 
-    def _entropy(self, purpose: int, size: int, index: int) -> np.random.Generator:
-        return np.random.default_rng([self.seed, purpose, size, index])
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without the templates, whose recordings cannot be pickled."""
+        return Experiment, (self.problem, self.design, self.fixed_design, self.truth, self.seed)

@@ -5,6 +5,7 @@ import pickle
 from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor, as_completed
 from dataclasses import dataclass
+from itertools import batched
 
 import safetensors.torch
 import torch
@@ -19,14 +20,18 @@ type Job = Callable[[Sequence[int]], Mapping[str, Tensor]]  # from indices to re
 
 @dataclass(frozen=True)
 class Runner:
+    """A study has one or more parts, each of this many ``replicates``. Their indices run on from part to part."""
+
     replicates: int
-    chunk_size: int
+    chunk_sizes: Sequence[int]  # for each part
     executor: Executor | None
     progress: bool
 
     def __post_init__(self) -> None:
-        require_count("replicates", self.replicates, 2, 1_000_000)
-        require_count("chunk_size", self.chunk_size, 1, 10_000)
+        require_count("replicates", self.replicates, 2)
+        require_count("replicates", self.replicates * len(self.chunk_sizes), 2, 1_000_000)
+        for size in self.chunk_sizes:
+            require_count("chunk_size", size, 1, 10_000)
         if not isinstance(self.executor, Executor | None):
             raise ArgumentError(
                 f"executor= takes a concurrent.futures.Executor, not a {type(self.executor).__name__}. "
@@ -36,10 +41,13 @@ class Runner:
     def run(self, name: str, job: Job, checkpoint: Checkpoint | None) -> dict[str, Tensor]:
         """The results of all the replicates, in order, on the CPU."""
         parts = list(checkpoint.finished()) if checkpoint else []
-        missing = sorted(set(range(self.replicates)).difference(*(part["index"].tolist() for part in parts)))
-        chunks = [missing[start : start + self.chunk_size] for start in range(0, len(missing), self.chunk_size)]
+        done = {index for part in parts for index in part["index"].tolist()}
+        chunks: list[Sequence[int]] = []
+        for number, size in enumerate(self.chunk_sizes):
+            indices = range(number * self.replicates, (number + 1) * self.replicates)
+            chunks += batched((index for index in indices if index not in done), size)
         with (
-            progress_bar(name, "replicates", self.progress, len(missing)) as bar,
+            progress_bar(name, "replicates", self.progress, sum(map(len, chunks))) as bar,
             contextlib.closing(self._results(job, chunks)) as results,
         ):
             for result in results:
@@ -49,8 +57,8 @@ class Runner:
                 bar.update(len(parts[-1]["index"]))
         joined = {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
         # Two runs that shared a checkpoint may both have computed a replicate.
-        indices, order = joined.pop("index").sort()
-        rows = order[torch.searchsorted(indices, indices.unique())]
+        numbers, order = joined.pop("index").sort()
+        rows = order[torch.searchsorted(numbers, numbers.unique())]
         return {key: value[rows] for key, value in joined.items()}
 
     def _results(self, job: Job, chunks: Sequence[Sequence[int]]) -> Generator[bytes, None, None]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchbvm.diagnostics.findings import VERDICTS
 from torchbvm.errors import ArgumentError, require_count
-from torchbvm.inference.posterior import require_method
+from torchbvm.inference.cascade import require_method
 from torchbvm.model.checks import check_size
 from torchbvm.model.problem import as_problem
 from torchbvm.numerics.isolation import autograd_available
@@ -20,8 +20,11 @@ from torchbvm.samplers.contract import Method
 from torchbvm.studies.checkpoint import Checkpoint
 from torchbvm.studies.designs import Design, Rule
 from torchbvm.studies.experiment import Experiment
+from torchbvm.studies.outcomes import outcomes
 from torchbvm.studies.runner import Runner
 from torchbvm.studies.simulation import Simulation
+
+_CPU_CHUNK_ENTRIES = 4_000_000  # of covariance matrices
 
 
 @autograd_available()
@@ -37,7 +40,7 @@ def simulate(
     checkpoint: str | os.PathLike[str] | None = None,
     *,
     fixed_design: bool = False,
-    chunk_size: int = 12,
+    chunk_size: int | None = None,
     progress: bool = True,
 ) -> Simulation:
     """Runs `diagnose` on data drawn from a model or a `Problem` as it stands, or from another ``truth``.
@@ -50,23 +53,23 @@ def simulate(
         executor, checkpoint, chunk_size: as for `bootstrap`.
     """
     require_count("seed", seed, 0)
-    require_count("replicates", replicates, 2)
     problem = as_problem(problem)
     require_method(method, len(problem.names))
-    own = problem.live.model.train_inputs
+    own = tuple(x.cpu() for x in problem.live.model.train_inputs)
     layout = Design(own, "uniform" if design is None and sizes is not None else design)
     sizes = (own[0].shape[-2],) if sizes is None else _checked(sizes)
-    runner = Runner(len(sizes) * replicates, chunk_size, executor, progress)
+    chunk_sizes = [_default_chunk_size(size, problem.device) if chunk_size is None else chunk_size for size in sizes]
+    runner = Runner(replicates, chunk_sizes, executor, progress)
     check_size(problem.live.model, len(problem.names), problem.device, max(sizes))
 
-    experiment = Experiment(problem, layout, fixed_design, truth, method, seed)
+    experiment = Experiment(problem, layout, fixed_design, truth, seed)
     numbers = _fingerprint(experiment, sizes)  # always, because it shows that every size can be simulated
     labels = {"kind": "simulate", "seed": seed, "sizes": sizes, "replicates": replicates, "method": method}
     labels |= {"parameters": problem.names, "coordinates": problem.coordinates.name}
     labels |= {"fixed_design": fixed_design, "use of truth": truth is not None}
     kept = None if checkpoint is None else Checkpoint(checkpoint, labels, numbers)
-    rows = runner.run("Simulation", functools.partial(_outcomes, experiment, sizes), kept)
-    results = {name: value.unflatten(0, (replicates, -1)).transpose(0, 1).contiguous() for name, value in rows.items()}
+    rows = runner.run("Simulation", functools.partial(_outcomes, experiment, method, sizes, replicates), kept)
+    results = {name: value.unflatten(0, (-1, replicates)) for name, value in rows.items()}
     verdict = np.array(VERDICTS)[results.pop("verdict").numpy()]
     return Simulation(experiment, sizes, verdict, **{name: value.to(problem.device) for name, value in results.items()})
 
@@ -80,11 +83,16 @@ def _checked(sizes: Iterable[int]) -> tuple[int, ...]:
     return listed
 
 
+def _default_chunk_size(size: int, device: torch.device) -> int:
+    """Enough that a batch's fixed costs are a small part of it."""
+    return 1024 if device.type != "cpu" else min(200, max(8, _CPU_CHUNK_ENTRIES // size**2))
+
+
 @autograd_available()
-def _outcomes(experiment: Experiment, sizes: Sequence[int], indices: Sequence[int]) -> dict[str, Tensor]:
-    """The sizes take turns, so that chunks cost about the same."""
-    outcomes = [experiment.outcome(sizes[index % len(sizes)], index // len(sizes)) for index in indices]
-    return {name: torch.stack([outcome[name] for outcome in outcomes]) for name in outcomes[0]}
+def _outcomes(
+    experiment: Experiment, method: Method | None, sizes: Sequence[int], replicates: int, indices: Sequence[int]
+) -> dict[str, Tensor]:
+    return outcomes(experiment, method, sizes[indices[0] // replicates], [index % replicates for index in indices])
 
 
 def _fingerprint(experiment: Experiment, sizes: Sequence[int]) -> dict[str, Tensor]:
@@ -93,7 +101,7 @@ def _fingerprint(experiment: Experiment, sizes: Sequence[int]) -> dict[str, Tens
     points = torch.cat([points, problem.live.parameters.current[None]])
     values, priors = [], []
     for size in sizes:
-        first = experiment.replicate(size, 0)
+        first = experiment.batch(size, [0]).problem
         values.append(first.natural_likelihood.value(points))
         priors += [first.priors.log_density(points), *first.priors.search_box]
     return {"model, design or truth": torch.cat(values), "priors": torch.cat(priors)}

@@ -8,13 +8,14 @@ import scipy.special
 import torch
 from torch import Tensor
 
+from torchbvm.diagnostics.assessment import STATISTICS
 from torchbvm.diagnostics.findings import VERDICTS
-from torchbvm.diagnostics.report import STATISTICS
 from torchbvm.errors import ArgumentError, require_count, require_level
 from torchbvm.model.problem import Problem
 from torchbvm.numerics.batching import in_chunks
 from torchbvm.numerics.isolation import autograd_available
-from torchbvm.studies.experiment import COVERAGES, PER_PARAMETER, Experiment
+from torchbvm.studies.experiment import Experiment
+from torchbvm.studies.outcomes import COVERAGES, PER_PARAMETER
 from torchbvm.text import listed, numbered, paragraph, rounded, table
 
 _RESAMPLES = 2000
