@@ -27,7 +27,7 @@ _CLIMBS = 8
 def with_plateaus(density: PosteriorDensity, known: Landmarks, followed: Tensor, typical: Tensor) -> Landmarks:
     """``known`` and a patch for each plateau found by moving the ``followed`` parameters (q,) about the prior."""
     peak, centre, scale = known.peaks.centres[:, :1], known.prior_centre[:, None], known.prior_scale[:, None]
-    count = min(4096, max(16, _SWEPT_ENTRIES // density.entries))
+    count = min(4096 if len(followed) > 1 else 256, max(16, _SWEPT_ENTRIES // density.entries))
     sweep = centre + scale * torch.special.ndtri(fixed_points(count, len(typical), peak.device))
     # With one parameter at a typical value and the rest small, one variance has to explain everything.
     corners = torch.where(torch.ones_like(typical).diag().bool()[followed], typical, centre - 1.5 * scale)

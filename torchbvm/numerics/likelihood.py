@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple, Protocol, Self
 
 import torch
@@ -60,7 +61,7 @@ class Likelihood:
 
     def value(self, x: Tensor, data: Tensor | None = None) -> Tensor:
         """(B, ...), with no graph attached."""
-        return self._chunked(torch.no_grad()(self._value), x, data) if x.numel() else x.sum(-1)
+        return self._chunked(torch.no_grad()(partial(self._value, overwrite=True)), x, data) if x.numel() else x.sum(-1)
 
     def table(self, x: Tensor) -> Tensor:
         """(data sets, M): the value of every one at every point (M, p). On one design it takes M factorisations."""
@@ -147,8 +148,8 @@ class Likelihood:
         """Exact second-order quantities, which are NaN where the value is -inf."""
         return self._chunked(self._curvatures, x, data, copies=x.shape[-1])
 
-    def _value(self, x: Tensor, data: Tensor) -> Tensor:
-        return self._gaussian(self.moments(x, data), data).log_density
+    def _value(self, x: Tensor, data: Tensor, overwrite: bool = False) -> Tensor:
+        return self._gaussian(self.moments(x, data), data, overwrite).log_density
 
     def _gaussian(self, moments: Moments, data: Tensor, overwrite: bool = False) -> Gaussian:
         return Gaussian(moments, _of(self.columns, data), self.replicates, overwrite)
