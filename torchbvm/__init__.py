@@ -1,12 +1,18 @@
 """Error bars for the hyperparameters of GPyTorch and BoTorch models, and whether to trust them."""
 
 from torchbvm import diagnostics, plots
+from torchbvm.advice.advise import Advice, advise
 from torchbvm.diagnostics import Finding, Report, diagnose
+from torchbvm.diagnostics.model_check import ModelCheck, check
 from torchbvm.errors import ArgumentError, CheckpointError, Error, ModelError, TooLargeError
 from torchbvm.inference.compare import Comparison, compare
+from torchbvm.inference.derived import Derived, derived
 from torchbvm.inference.information import Information, information
 from torchbvm.inference.mle import MLE, mle
 from torchbvm.inference.posterior import Posterior, posterior
+from torchbvm.inference.profile import Profile, profile
+from torchbvm.inference.sandwich import sandwich_posterior
+from torchbvm.model.coordinates import Powers
 from torchbvm.model.priors import Box
 from torchbvm.model.problem import Problem
 from torchbvm.samplers.grid import Grid
@@ -15,35 +21,49 @@ from torchbvm.samplers.importance import Importance
 from torchbvm.studies.bootstrap import Bootstrap, bootstrap
 from torchbvm.studies.simulate import simulate
 from torchbvm.studies.simulation import Simulation
+from torchbvm.theory.assumptions import assumptions
+from torchbvm.theory.conditions import Assumptions
 
 __all__ = [
     "HMC",
     "MLE",
     "NUTS",
+    "Advice",
     "ArgumentError",
+    "Assumptions",
     "BatchedHMC",
     "Bootstrap",
     "Box",
     "CheckpointError",
     "Comparison",
+    "Derived",
     "Error",
     "Finding",
     "Grid",
     "Importance",
     "Information",
+    "ModelCheck",
     "ModelError",
     "Posterior",
+    "Powers",
     "Problem",
+    "Profile",
     "Report",
     "Simulation",
     "TooLargeError",
+    "advise",
+    "assumptions",
     "bootstrap",
+    "check",
     "compare",
+    "derived",
     "diagnose",
     "diagnostics",
     "information",
     "mle",
     "plots",
     "posterior",
+    "profile",
+    "sandwich_posterior",
     "simulate",
 ]

@@ -11,7 +11,7 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     """The first row is the heading. The first column is aligned left, and the others right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
-    return "\n".join([lines[0], "-" * len(lines[0]), *lines[1:]])
+    return "\n".join([lines[0], "-" * len(lines[0]), *map(str.rstrip, lines[1:])])
 
 
 def paragraph(text: str, label: str = "") -> str:
@@ -40,6 +40,13 @@ def rounded(value: float, error: float, least: int = 2) -> str:
     if "e+" in text and abs(value) < 1e6:
         return f"{float(text):.0f}"
     return text.removesuffix(".").replace(".e", "e")
+
+
+def interval(ends: Sequence[float] | None) -> str:
+    """With the digits that reach a fiftieth of its width, which is how well a quantile is known."""
+    if ends is None or any(map(math.isnan, ends)):
+        return "-"
+    return f"[{', '.join(rounded(end, (ends[1] - ends[0]) / 2) for end in ends)}]"
 
 
 def with_error(value: float, error: float) -> tuple[str, str]:

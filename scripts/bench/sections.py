@@ -94,6 +94,10 @@ def _growth(name: str) -> Row | None:
     return {f"{count:,} replicates, MiB": peak["bytes"] / 2**20 for count, peak in peaks.items() if peak}
 
 
+def _questions(name: str) -> Row | None:
+    return isolated("ours.questions", name)
+
+
 def _untuned(name: str) -> Row | None:
     return isolated("ours.stages", name)
 
@@ -119,5 +123,6 @@ SECTIONS = {
     "gpu": Section(f"A GPU against one core: the posterior, and {REFITS:,} refits", _gpu, (*WORKLOADS, "n2000")),
     "gpu-study": Section(f"A GPU against one core: a study of {REFITS:,} data sets", _gpu_study, tuple(_SCALED_FROM)),
     "growth": Section("Peak memory of a study", _growth, ("paper-50",)),
+    "questions": Section("Seconds for the calls that follow a report", _questions, ("n100", "n1000")),
     "untuned": Section("Models that were not tuned to, stage by stage", _untuned, tuple(UNTUNED)),
 }

@@ -12,9 +12,9 @@ import torchbvm as bvm
 from scripts.paper_model import paper_problem
 from tests.model.oracles import assert_near, built, moved
 from tests.zoo import F64, PlainGP, scaled
+from torchbvm.model.designs import Design
 from torchbvm.model.recorder import Unrecordable
 from torchbvm.samplers import importance
-from torchbvm.studies.designs import Design
 from torchbvm.studies.experiment import Experiment
 
 
@@ -79,8 +79,7 @@ def test_a_data_set_that_a_method_fails_is_undetermined_alone():
 
 def experiment_on(name):
     problem = built(name)[2]
-    own = tuple(x.cpu() for x in problem.live.model.train_inputs)
-    return Experiment(problem, Design(own, "uniform"), False, None, 0)
+    return Experiment(problem, Design.of(problem, "uniform"), False, None, 0)
 
 
 @pytest.mark.parametrize(

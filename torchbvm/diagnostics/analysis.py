@@ -5,15 +5,15 @@ from typing import Any
 
 from torchbvm.diagnostics.assessment import DEVIATION, assess
 from torchbvm.diagnostics.findings import VERDICTS
+from torchbvm.diagnostics.model_check import ModelCheck
 from torchbvm.diagnostics.report import Report, Row
 from torchbvm.diagnostics.wald import Wald
 from torchbvm.diagnostics.wording import findings
 from torchbvm.errors import ArgumentError, require_count
 from torchbvm.inference.information import Information, under_truth
 from torchbvm.inference.mle import MLE
-from torchbvm.inference.posterior import Posterior, posterior
+from torchbvm.inference.posterior import Posterior, given_or_computed, problem_of
 from torchbvm.model.caveats import caveats
-from torchbvm.model.problem import as_problem
 from torchbvm.numerics.isolation import autograd_available
 from torchbvm.numerics.stacks import select
 from torchbvm.samplers.contract import Method
@@ -36,14 +36,11 @@ def diagnose(
         deviation: the theorem's x, which sets the radius √(p + x) of `mgf_gap`.
     """
     require_count("seed", seed, 0)
-    result = problem if isinstance(problem, Posterior) else None
-    if result and method is not None:
-        raise ArgumentError("This posterior is already computed. Leave out method=, or pass the model instead.")
-    problem = result.problem if result else as_problem(problem)
+    problem, given = problem_of(problem), problem
     if not (isinstance(deviation, int | float) and -len(problem.names) < deviation < math.inf):
         raise ArgumentError(f"deviation must be a number that keeps p + deviation positive, not {deviation!r}.")
     central = None if truth is None else under_truth(problem, problem.expected_likelihood(truth))
-    result = result or posterior(problem, method, seed, progress)
+    result = given_or_computed(problem, given, method, seed, progress)
     seen = select(assess(problem, result.points[None], result.converged, central, seed, deviation), 0)
     estimate = MLE.of(problem, seen.estimates)
     statistics = {name: statistic for name, statistic in seen.statistics.items() if statistic.value.isfinite()}
@@ -56,7 +53,7 @@ def diagnose(
         select(central, 0) or seen.information,
         result,
         seen.wald,
-        truth is not None,
+        ModelCheck.of(problem, seen.misfit),
         {name: statistic.error for name, statistic in statistics.items()},
         **{name: statistic.value for name, statistic in statistics.items()},
     )

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchbvm.diagnostics import gaps
 from torchbvm.diagnostics.ball import tail_and_hellinger
+from torchbvm.diagnostics.model_check import Misfit, checked
 from torchbvm.diagnostics.surface import Surface
 from torchbvm.diagnostics.symptoms import Examination, Symptom
 from torchbvm.diagnostics.tilting import mgf_gap
@@ -25,6 +26,7 @@ class Assessment(NamedTuple):
     estimates: Estimates
     information: Information  # at the estimates
     wald: Wald
+    misfit: Misfit
     symptoms: dict[str, Symptom]
     severity: Tensor  # (D,): the verdict's place in `VERDICTS`
     statistics: dict[str, Estimate]  # each (D,), and NaN where it is not resolved
@@ -43,12 +45,12 @@ def assess(
     log_likelihoods = (points.log_density - problem.log_prior(points.points)).nan_to_num(-math.inf, -math.inf)
     found = at_least_as_good(problem, points.points, log_likelihoods)
     information = at_estimates(problem) if found is estimates(problem) else at_maxima(problem, found)
-    wald = Wald.of(information, points)
-    symptoms = Examination(problem, found, information, points, wald).symptoms(converged, under_truth)
+    wald, misfit = Wald.of(information, points), checked(problem, found.summits.natural, seed)
+    symptoms = Examination(problem, found, information, points, wald).symptoms(converged, misfit, under_truth)
     severity = torch.stack([symptom.severity for symptom in symptoms.values()]).amax(0)
     surface, curvature = Surface.of(problem), under_truth or information
     statistics = _statistics(points, surface, found, curvature, deviation, seed) if converged else {}
-    return Assessment(found, information, wald, symptoms, severity, statistics)
+    return Assessment(found, information, wald, misfit, symptoms, severity, statistics)
 
 
 def _statistics(

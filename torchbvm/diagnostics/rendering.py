@@ -5,13 +5,15 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from torchbvm.diagnostics.ball import normal_tail
-from torchbvm.diagnostics.findings import TRUSTWORTHY_MASS
-from torchbvm.text import listed, numbered, paragraph, rounded, table, with_error
+from torchbvm.diagnostics.findings import ABOUT_COVERAGE, TRUSTWORTHY_MASS
+from torchbvm.text import interval, listed, numbered, paragraph, rounded, table, with_error
 
 if TYPE_CHECKING:
     from torchbvm.diagnostics.report import Report, Row
 
 _MOST_BOXES = 8
+_OBSERVED = "standard errors from the observed information"
+_ADVISE = "torchbvm.advise(report) works out what would help."
 _MEANINGS = {
     "trustworthy": f"The standard errors hold: every Wald 95% interval has at least {TRUSTWORTHY_MASS:.0%} of the "
     "posterior.",
@@ -24,6 +26,7 @@ _COORDINATES = {
     "natural": "natural units",
     "precision": "1 / lengthscale², and natural units for the rest",
 }
+_NORMAL = {"trustworthy": "Yes.", "marginal": "Only roughly.", "unreliable": "No.", "undetermined": "Could not tell."}
 _LABELS = {
     "mean_gap": "mean gap (T4)",
     "covariance_gap": "covariance gap (T5)",
@@ -43,6 +46,7 @@ def render(report: "Report") -> str:
         f"maximum log likelihood {report.mle.log_likelihood:.2f}",
         table([heading, *map(_cells, report.rows)]),
         paragraph(f"{report.verdict.upper()}. {_MEANINGS[report.verdict]} {_advice(report)}", "Verdict: "),
+        "\n".join(paragraph(text, f"{label:<26}") for label, text in _two_questions(report)),
         numbered(f"{finding.message} {finding.remedy}" for finding in report.findings),
         _statistics(report) if report.errors else "",
         "\n".join(paragraph(text, f"{label:<13}") for label, text in _context(report)),
@@ -57,9 +61,30 @@ def _advice(report: "Report") -> str:
         # In natural units "estimate ± 2 standard errors" is another interval, which was not the one examined.
         skewed = (report.problem.coordinates.log_slope(report.mle.natural) != 0).any()
         return "Quote the Wald intervals as printed, since they are not symmetric in natural units." if skewed else ""
+    if report.normality == "trustworthy":
+        return "The posterior intervals share that doubt, since the fault lies with the model."
     if _edge_affected(report):
-        return "The posterior intervals depend on the edges of a range, so settle those first."
-    return "Quote the posterior intervals."
+        return f"The posterior intervals depend on the edges of a range, so settle those first. {_ADVISE}"
+    if any(finding.code in ABOUT_COVERAGE for finding in report.findings):
+        return f"The posterior intervals are better, but assume the model. {_ADVISE}"
+    return f"Quote the posterior intervals. {_ADVISE}"
+
+
+def _two_questions(report: "Report") -> Iterator[tuple[str, str]]:
+    """Under a wrong model the posterior can be normal, and its intervals still miss."""
+    yield "Is the posterior normal?", _NORMAL[report.normality]
+    coverage, check = report.coverage, f"the check of its residuals (p = {report.check.p_value:.2g})"
+    if coverage is None and report.check.failed:
+        answer = f"In doubt: that takes a right model, and this one fails {check}."
+    elif coverage is None:
+        answer = f"Assumed, not shown: that takes a right model. This one passes {check}."
+    elif coverage.isnan().any():
+        answer = "Could not tell: under the given truth, θ* is on a boundary or is not determined."
+    else:
+        span = " to ".join(dict.fromkeys(f"{value:.0%}" for value in coverage.aminmax()))
+        enough = "Yes" if coverage.min() >= TRUSTWORTHY_MASS else "No"
+        answer = f"{enough}, under the given truth: with enough data, 95% intervals cover θ* {span} of the time."
+    yield "Do its intervals cover?", answer
 
 
 def _edge_affected(report: "Report") -> list[str]:
@@ -67,10 +92,6 @@ def _edge_affected(report: "Report") -> list[str]:
 
 
 def _cells(row: "Row") -> list[str]:
-    def interval(ends: tuple[float, float] | None) -> str:
-        # An end of a quantile interval is known to about a fiftieth of the width.
-        return "-" if ends is None else f"[{', '.join(rounded(end, (ends[1] - ends[0]) / 2) for end in ends)}]"
-
     return [
         row.name,
         rounded(row.estimate, row.standard_error or 0.0, 3),
@@ -102,9 +123,13 @@ def _priors(report: "Report") -> list[str]:
 
 def _context(report: "Report") -> Iterator[tuple[str, str]]:
     problem, result = report.problem, report.posterior
-    yield "Estimates", "maximum likelihood, without priors; standard errors from the observed information"
-    yield "Coordinates", f"{_COORDINATES[problem.coordinates.name]}, for Wald intervals, flat priors and distances"
-    yield "D0²", f"the expected information at {'θ*, under the given truth' if report.given_truth else 'the estimate'}"
+    yield "Estimates", f"{'restricted ' * bool(problem.contrasts)}maximum likelihood, without priors; {_OBSERVED}"
+    coordinates, base = problem.coordinates, _COORDINATES[problem.coordinates.base]
+    powers = f"{', '.join(coordinates.labels)}, for Wald intervals and distances; {base}, for flat priors"
+    usual = f"{base}, for Wald intervals, flat priors and distances"
+    yield "Coordinates", usual if coordinates.name == coordinates.base else powers
+    where = "θ*, under the given truth" if report.information.given_truth else "the estimate"
+    yield "D0²", f"the expected information at {where}"
     label = "Priors"
     for prior, rows in itertools.groupby(zip(problem.names, _priors(report), strict=True), lambda pair: pair[1]):
         yield label, f"{listed([name for name, _ in rows], 3)}: {prior}"

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from torchbvm.diagnostics.assessment import STATISTICS
-from torchbvm.diagnostics.findings import Finding
+from torchbvm.diagnostics.findings import ABOUT_COVERAGE, VERDICTS, Finding
+from torchbvm.diagnostics.model_check import ModelCheck
 from torchbvm.diagnostics.rendering import render
+from torchbvm.diagnostics.symptoms import predicted_coverage
 from torchbvm.diagnostics.wald import Wald
 from torchbvm.inference.information import Information
 from torchbvm.inference.mle import MLE
@@ -41,7 +43,7 @@ class Report:
     information: Information
     posterior: Posterior
     wald: Wald
-    given_truth: bool
+    check: ModelCheck
     errors: dict[str, Tensor] = field(default_factory=dict)
     mean_gap: Tensor | None = None
     covariance_gap: Tensor | None = None
@@ -54,12 +56,26 @@ class Report:
     def problem(self) -> Problem:
         return self.posterior.problem
 
+    @property
+    def normality(self) -> str:
+        """The verdict on whether the posterior is the normal one alone, whatever the model's fit."""
+        verdicts = [finding.verdict for finding in self.findings if finding.code not in ABOUT_COVERAGE]
+        return max(verdicts, key=VERDICTS.index, default=VERDICTS[0])
+
+    @property
+    def coverage(self) -> Tensor | None:
+        """(p,): how often a 95% interval holds θ* under the given truth, in the limit. None without a truth."""
+        return predicted_coverage(self.information) if self.information.given_truth else None
+
     def to_dict(self) -> dict[str, Any]:
         """Plain Python values that ``json.dumps`` accepts. A number that is not finite becomes None."""
         result = self.posterior
         return _plain(
             {
                 "verdict": self.verdict,
+                "normality": self.normality,
+                "coverage": None if self.coverage is None else dict(zip(result.names, self.coverage, strict=True)),
+                "model_check": {"p_value": self.check.p_value, **self.check.p_values},
                 "observations": self.problem.live.observations.count,
                 "coordinates": self.problem.coordinates.name,
                 "log_likelihood": self.mle.log_likelihood,

@@ -12,6 +12,7 @@ from torchbvm.diagnostics.findings import (
     TRUSTWORTHY_MASS,
     TRUSTWORTHY_WIDTH,
 )
+from torchbvm.diagnostics.model_check import LEVEL, Misfit
 from torchbvm.diagnostics.peaks import has_separate_peaks
 from torchbvm.diagnostics.wald import HALF_WIDTH, Wald
 from torchbvm.inference.information import Information
@@ -53,15 +54,17 @@ class Examination:
         self._problem, self._priors, self._points, self._wald = problem, problem.priors, points, wald
         self._found, self._summits, self._information = found, found.summits, information
 
-    def symptoms(self, converged: bool, under_truth: Information | None) -> dict[str, Symptom]:
+    def symptoms(self, converged: bool, misfit: Misfit, under_truth: Information | None) -> dict[str, Symptom]:
         found = [*self._computation(converged), *self._boundary(), *self._flat(), *self._unbounded()]
-        found += [*self._modes(converged), *self._impossible(), *(_misspecified(under_truth) if under_truth else ())]
+        found += [*self._modes(converged), *self._impossible()]
         if converged:
             found += [*self._box_edge(), *self._misses(), *self._too_wide(), *self._prior()]
             # No number of draws would change "unreliable".
             open_question = torch.stack([symptom.severity for _, symptom in found]).amax(0) != _UNRELIABLE
             found.append(("mass_unresolved", _symptom(self._unresolved() & open_question[:, None], _UNDETERMINED)))
-        return dict(found)
+        failed = (misfit.p_value <= LEVEL)[:, None].expand_as(self._summits.at_boundary)
+        found.append(("model_check", _symptom(failed, _MARGINAL, misfit.p_value, misfit.p_values)))
+        return dict([*found, *(_misspecified(under_truth) if under_truth else ())])
 
     def _computation(self, converged: bool) -> Found:
         everything = torch.ones_like(self._summits.at_boundary)
@@ -102,9 +105,9 @@ class Examination:
             yield "separate_peaks", _symptom(has_separate_peaks(self._points) & ~has_rival[:, None], _MARGINAL)
 
     def _impossible(self) -> Found:
-        if self._problem.coordinates.name != "log":
-            lower, positive = self._wald.ends[:, 0], self._problem.live.parameters.positive
-            yield "impossible_values", _symptom(positive & (lower < 0) & lower.isfinite(), _MARGINAL)
+        lower, logarithmic = self._wald.ends[:, 0], self._problem.coordinates.logarithmic
+        positive = self._problem.live.parameters.positive & ~logarithmic
+        yield "impossible_values", _symptom(positive & (lower < 0) & lower.isfinite(), _MARGINAL)
 
     def _misses(self) -> Found:
         mass, error = self._wald.mass, self._wald.mass_error
@@ -156,11 +159,16 @@ class Examination:
         yield "prior_driven", _symptom(driven, _MARGINAL)
 
 
+def predicted_coverage(truth: Information) -> Tensor:
+    """(..., p): how often a 95% interval of the model's own width holds θ*, by the sandwich. NaN without one."""
+    ratio = (truth.expected_covariance / truth.sandwich).diagonal(0, -2, -1).sqrt()
+    return 2 * torch.special.ndtr(HALF_WIDTH * ratio) - 1
+
+
 def _misspecified(truth: Information) -> Found:
     """Under a wrong model the posterior and the Wald interval can agree, and both miss θ* too often."""
     yield "truth_on_boundary", _symptom(truth.at_boundary, _MARGINAL)
-    ratio = (truth.expected_covariance / truth.sandwich).diagonal(0, -2, -1).sqrt()
-    coverage = 2 * torch.special.ndtr(HALF_WIDTH * ratio) - 1
+    coverage = predicted_coverage(truth)
     yield "misspecified", _symptom(coverage < TRUSTWORTHY_MASS, _MARGINAL + (coverage < MARGINAL_MASS).any(1), coverage)
 
 

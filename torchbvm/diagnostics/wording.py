@@ -7,6 +7,7 @@ import torch
 
 from torchbvm.diagnostics.assessment import Assessment
 from torchbvm.diagnostics.findings import MARGINAL_MASS, TRUSTWORTHY_MASS, VERDICTS, Finding
+from torchbvm.diagnostics.model_check import worst_fault
 from torchbvm.diagnostics.symptoms import Symptom
 from torchbvm.inference.posterior import Posterior
 from torchbvm.text import listed, rounded
@@ -72,7 +73,7 @@ def findings(seen: Assessment, result: Posterior) -> Iterator[Finding]:
             yield from (_flat(tuple(direction), verdict) for direction in seen.information.flat_directions)
             continue
         message, remedy = _WORDS.get(name) or _words(name, symptom, seen, result)
-        concerned = () if name.endswith("not_converged") else names
+        concerned = () if name in ("not_converged", "search_not_converged", "model_check") else names
         yield Finding(_CODES.get(name, name), verdict, concerned, message.replace("{}", listed(names)), remedy)
     yield from _not_fitted(seen, result)
 
@@ -109,11 +110,19 @@ def _words(name: str, symptom: Symptom, seen: Assessment, result: Posterior) -> 
             values = compress(zip(problem.names, problem.to_natural(theta).tolist(), strict=True), chosen.tolist())
             where = listed([f"{parameter} = {value:.3g}" for parameter, value in values])
             return f"The likelihood has another maximum, only {behind:.2f} lower in its log, at {where}.", _WEIGHS_THEM
+        case "model_check":
+            p_value, p_values = symptom.figures
+            return (
+                f"The data do not look like draws from the fitted model (p = {p_value:.3f}): {worst_fault(p_values)}. "
+                "Every interval here assumes the model.",
+                "Look at report.check.residuals, and change the model. Or fit a richer one and pass it as truth=, "
+                "which shows what a wrong kernel does to the intervals.",
+            )
         case "misspecified":
             return (
                 "Under the given truth, estimates scatter more than the model expects: over repeated data sets a 95% "
                 f"interval, Wald or posterior, covers about {valued('{:.0%}')}.",
-                "Take the standard errors from report.information.sandwich, or change the model.",
+                "Quote report.information.robust_standard_error, or the intervals of torchbvm.sandwich_posterior.",
             )
         case "wald_misses":
             limit = MARGINAL_MASS if VERDICTS[int(symptom.severity)] == "unreliable" else TRUSTWORTHY_MASS

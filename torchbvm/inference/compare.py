@@ -63,6 +63,7 @@ def compare(
     if len(problems) < len(models):
         raise ArgumentError(f"The models need distinct names, but {list(models)} read alike. Use strings.")
     _require_same_targets(problems)
+    _require_same_contrasts(problems)
     found = {name: posterior(problem, method, seed + i, progress) for i, (name, problem) in enumerate(problems.items())}
     found = dict(sorted(found.items(), key=lambda item: -float(item[1].log_evidence.nan_to_num(-math.inf))))
     device = next(iter(problems.values())).device
@@ -121,6 +122,19 @@ def _require_same_targets(problems: dict[str, Problem]) -> None:
             raise ArgumentError(
                 f"{first!r} and {name!r} have different targets, so their evidence cannot be compared. Give every "
                 "model the same targets and, in BoTorch, the same outcome_transform."
+            )
+
+
+def _require_same_contrasts(problems: dict[str, Problem]) -> None:
+    if any(problem.contrasts for problem in problems.values()):
+        first, *others = (problem.natural_likelihood.columns.cpu() for problem in problems.values())
+        if not all(
+            other.shape == first.shape and other.allclose(first, 1e-6, 1e-6 * float(first.abs().max()))
+            for other in others
+        ):
+            raise ArgumentError(
+                'Under likelihood="reml", only models with the same mean have evidence that can be compared. '
+                'Use likelihood="ml" for all of them.'
             )
 
 

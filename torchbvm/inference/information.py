@@ -38,6 +38,7 @@ class Information:
     covariance: Tensor  # the inverse of `observed`
     expected_covariance: Tensor  # D0⁻²
     at_boundary: Tensor  # (p,) booleans: `theta` is a maximum that lies on an edge in these, which are then held there
+    given_truth: bool
     determined: Determined = field(repr=False)
 
     @property
@@ -48,6 +49,13 @@ class Information:
     def standard_error(self) -> Tensor:
         """(p,), from the observed information."""
         return self.covariance.diagonal(0, -2, -1).sqrt()
+
+    @property
+    def robust_standard_error(self) -> Tensor:
+        """(p,), from the sandwich."""
+        if not self.given_truth:
+            raise ArgumentError("Give truth= a richer fitted model. Without one the sandwich is D0⁻² by assumption.")
+        return self.sandwich.diagonal(0, -2, -1).sqrt()
 
     @property
     def flat_directions(self) -> tuple[dict[str, float], ...]:
@@ -105,9 +113,7 @@ def _at(problem: Problem, theta: Tensor, held: Tensor, inert: Tensor, averaged: 
     expected, _, score = (fisher, fisher, score) if averaged is None else curvatures(averaged)
 
     # A parameter that a large move would not show in the likelihood has no effect, whatever its correlations.
-    natural = problem.to_natural(theta)
-    move = problem.scales.step * natural.where(problem.live.parameters.positive & (natural > 0), 1.0)
-    effect = fisher.diagonal(0, -2, -1) * (move * problem.coordinates.log_slope(natural).exp()).square()
+    effect = fisher.diagonal(0, -2, -1) * problem.moves(problem.to_natural(theta)).square()
     determined = Determined.of(fisher, held, ~held & (effect < torch.where(inert, _FAINT, _INVISIBLE)))
     bread = determined.inverse(expected)
     return Information(
@@ -120,5 +126,6 @@ def _at(problem: Problem, theta: Tensor, held: Tensor, inert: Tensor, averaged: 
         covariance=determined.rest_infinite(determined.inverse(observed)),
         expected_covariance=determined.rest_infinite(bread),
         at_boundary=held,
+        given_truth=averaged is not None,
         determined=determined,
     )

@@ -1,6 +1,6 @@
 """The posterior of the hyperparameters."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -30,6 +30,11 @@ class Posterior:
     checks: dict[str, float]  # the method's own: pareto_k; r_hat, bulk_ess, tail_ess and divergences; grid_error
     attempts: tuple[Attempt, ...]  # every method tried, in order
     points: WeightedPoints = field(repr=False)
+    adjusted: bool = False  # by `sandwich_posterior`; it then has no evidence
+
+    def on(self, problem: Problem, points: WeightedPoints) -> "Posterior":
+        """With its points moved, for this problem."""
+        return replace(self, problem=problem, **_summaries(points))
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -82,17 +87,35 @@ def posterior(problem: Any, method: Method | None = None, seed: int = 0, progres
     if not trial.converged:  # the least bad
         trial = min(trials, key=lambda trial: float(trial.run.points.largest_error))
     points = trial.run.points[0].without_empty_points()
-    mean, mcse = points.estimate(points.means)
     return Posterior(
-        problem,
-        mean,
-        points.covariances[0],
-        mcse,
-        points.effective_sizes,
-        *points.estimate(points.log_totals),
+        problem=problem,
+        **_summaries(points),
         method=trial.attempts[0].method,
         converged=trial.converged,
         checks=trial.run.outcomes[0].checks,
         attempts=tuple(each.attempts[0] for each in trials),
-        points=points,
     )
+
+
+def problem_of(given: Any) -> Problem:
+    """Of a model, a `Problem` or a plain `Posterior`."""
+    if not isinstance(given, Posterior):
+        return as_problem(given)
+    if given.adjusted:
+        raise ArgumentError("This posterior is already adjusted by a sandwich. Pass the plain one, and any truth=.")
+    return given.problem
+
+
+def given_or_computed(problem: Problem, given: Any, method: Method | None, seed: int, progress: bool) -> Posterior:
+    """What the user has ``given`` if that is a `Posterior`, and otherwise the problem's."""
+    if not isinstance(given, Posterior):
+        return posterior(problem, method, seed, progress)
+    if method is not None:
+        raise ArgumentError("This posterior is already computed. Leave out method=, or pass the model instead.")
+    return given
+
+
+def _summaries(points: WeightedPoints) -> dict[str, Any]:
+    (mean, mcse), (log_evidence, error) = points.estimate(points.means), points.estimate(points.log_totals)
+    moments = {"mean": mean, "covariance": points.covariances[0], "mcse": mcse, "ess": points.effective_sizes}
+    return {**moments, "log_evidence": log_evidence, "log_evidence_error": error, "points": points}

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from gpytorch.kernels import InducingPointKernel
 
 from torchbvm.model.problem import Problem
+from torchbvm.text import listed
 
 
 def caveats(problem: Problem) -> Iterator[str]:
@@ -16,6 +17,11 @@ def caveats(problem: Problem) -> Iterator[str]:
         yield (
             "The model analysed is N(mean, low-rank kernel + noise), with the inducing points held fixed. GPyTorch "
             "trains a lower bound with an extra trace term, whose optimum differs."
+        )
+    if problem.contrasts:
+        yield (
+            f"The likelihood is the restricted one (REML), which integrates out {listed(problem.contrasts.names)} "
+            "under a flat prior. report.problem.mean_coefficients(report.mle.theta) gives their fit."
         )
     if live.observations.task_major:
         yield (

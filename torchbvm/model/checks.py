@@ -61,8 +61,12 @@ def check_size(model: Any, parameters: int, device: torch.device, rows: int | No
     size = rows * (shape[-1] if isinstance(model.likelihood, _MultitaskGaussianLikelihoodBase) else 1)
     batches = [module.batch_shape for module in model.modules() if isinstance(module, gpytorch.kernels.Kernel)]
     blocks = max(map(math.prod, [model.train_inputs[0].shape[:-2], *batches]))
+    check_memory(blocks, size, parameters, model.train_inputs[0].shape[-1], device)
+
+
+def check_memory(blocks: int, size: int, parameters: int, columns: int, device: torch.device) -> None:
     # Bytes: a matrix for each parameter's derivative, a few for each input column's differences, and workspace.
-    needed = 8 * blocks * size**2 * (2 * parameters + 4 * model.train_inputs[0].shape[-1] + 30)
+    needed = 8 * blocks * size**2 * (2 * parameters + 4 * columns + 30)
     if needed > (available := free_memory(device)):
         raise TooLargeError(
             f"The exact likelihood of {size:,} observations with {parameters} parameters needs about "

@@ -1,12 +1,14 @@
 """The parameters that do nothing but move the mean along fixed directions. The likelihood is Gaussian in them."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchbvm.model.problem import Problem
 from torchbvm.numerics.sobol import fixed_points
+
+if TYPE_CHECKING:
+    from torchbvm.model.problem import Problem
 
 _PROBES = 4
 
@@ -17,7 +19,7 @@ class Locations(NamedTuple):
 
 
 @torch.no_grad()
-def locations(problem: Problem) -> Locations:
+def locations(problem: "Problem") -> Locations:
     """Those that looked linear at typical values, if they are jointly so at far-flung ones too. Otherwise none."""
     indices, likelihood = problem.scales.coefficients, problem.natural_likelihood
     none = Locations(indices[:0], likelihood.columns[:1, ..., :0])
@@ -37,7 +39,7 @@ def locations(problem: Problem) -> Locations:
     return Locations(indices, design)
 
 
-def _design(problem: Problem, indices: Tensor) -> Tensor:
+def _design(problem: "Problem", indices: Tensor) -> Tensor:
     likelihood, typical = problem.natural_likelihood, problem.scales.typical
     moves = (typical.abs() + problem.scales.step).diag()[indices]
     data = likelihood.data_sets[: 1 if likelihood.one_design else None]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchbvm.model.live import LiveModel
 from torchbvm.model.many_designs import ManyDesigns
-from torchbvm.model.recorder import Recording, Unrecordable
+from torchbvm.model.recorder import Recording
 from torchbvm.model.routes import Router
 from torchbvm.model.tape import depending_on
 from torchbvm.model.triangle import pack
@@ -30,10 +30,8 @@ def recorded_for_designs(live: LiveModel, points: Tensor) -> ManyDesigns:
     return ManyDesigns(live, points, live.model.train_inputs, _add_noise, rewrite)
 
 
-def moments_on(recorded: ManyDesigns, designs: tuple[Tensor, ...], route: str) -> Model:
-    """For inputs with a first axis of D. ``route`` is that of the model on one design."""
-    if route != "recorded":
-        raise Unrecordable(route)
+def moments_on(recorded: ManyDesigns, designs: tuple[Tensor, ...]) -> Model:
+    """For inputs with a first axis of D."""
     function = recorded.on(designs)
 
     def moments(natural: Tensor, data: Tensor | None = None) -> Moments:

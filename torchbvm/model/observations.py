@@ -49,6 +49,11 @@ class Observations:
         targets[self.as_columns(numbered.view(self.shape)).long()] = columns
         return targets[1:].view(self.shape)
 
+    @property
+    def present(self) -> Tensor:
+        """(b, n): 1 for an observed target, and 0 for a gap."""
+        return self.without_gaps(torch.ones_like(self.columns))[..., 0]
+
     def without_gaps(self, columns: Tensor) -> Tensor:
         """Simulated columns (..., b, n, k), with the zeros that stand for missing targets."""
         return columns if self._present is None else columns * self._present[..., None]

@@ -139,6 +139,14 @@ class Parameters:
             raise ArgumentError(f"Unknown parameter {name!r} in {argument}=.{hint} The model has: {', '.join(known)}.")
         return found
 
+    def free_elements(self, name: str, argument: str) -> Tensor:
+        """(p,) booleans: those that the name means."""
+        chosen = torch.zeros_like(self.positive)
+        for group, elements in self.find(name, argument):
+            if group.free.any():
+                chosen[group.span] = elements[group.free]
+        return chosen
+
     @contextlib.contextmanager
     def loaded(self, natural: Tensor) -> Iterator[None]:
         """Inside, the model holds these values (p,). ``functional_call`` would corrupt shared modules."""
@@ -177,6 +185,11 @@ class Parameters:
     def _natural_value(self, transform: Callable[[Tensor], Tensor], groups: set[Group], raw: Tensor) -> Tensor:
         group, value = self._loaded.get(id(raw), (None, raw))
         return value if group in groups else transform(raw)
+
+
+def most_specific_last(names: Iterable[str]) -> list[str]:
+    """A module before its tensors, and a tensor before its elements."""
+    return sorted(names, key=lambda name: (str(name).count("["), str(name).count(".")))
 
 
 def _groups(model: Module) -> list[Group]:

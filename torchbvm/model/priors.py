@@ -12,7 +12,7 @@ from torchbvm.errors import ArgumentError
 from torchbvm.model.coordinates import Coordinates
 from torchbvm.model.densities import Density
 from torchbvm.model.live import LiveModel
-from torchbvm.model.parameters import Group
+from torchbvm.model.parameters import Group, most_specific_last
 from torchbvm.model.private_copy import convert, isolated_copy
 from torchbvm.model.registered import DerivedPriors, registered_priors
 from torchbvm.model.scales import Scales
@@ -59,8 +59,7 @@ class Priors:
         self._terms: list[_Term] = []
         self._labels: list[list[str]] = [[] for _ in live.parameters.names]
 
-        # The most specific name wins: an element over its tensor, a tensor over its module.
-        for name in sorted(given, key=lambda name: (str(name).count("["), str(name).count(".")), reverse=True):
+        for name in reversed(most_specific_last(given)):  # the first to claim an element keeps it
             self._add_given(name, given[name], live.device)
         overridden, points = self._own.clone(), scales.near_typical(3)
         registered = registered_priors(live, points[0])

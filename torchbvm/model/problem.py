@@ -1,6 +1,7 @@
 """A model, together with the question that is asked about it."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,14 +9,15 @@ from torch import Tensor
 from torch.distributions import Distribution, MultivariateNormal
 
 from torchbvm.errors import ArgumentError
-from torchbvm.model.coordinates import Coordinates
+from torchbvm.model.contrasts import Coefficients, Contrasts, contrasts_of
+from torchbvm.model.coordinates import Choice, Coordinates
 from torchbvm.model.live import LiveModel, marginal_of
 from torchbvm.model.moments import batched_moments
 from torchbvm.model.other_data import on_inputs, same_inputs
 from torchbvm.model.priors import Box, Priors
 from torchbvm.model.private_copy import isolated_copy
 from torchbvm.model.scales import Scales
-from torchbvm.model.truth import Truth
+from torchbvm.model.truth import Law, Truth
 from torchbvm.numerics.gaussian import Moments
 from torchbvm.numerics.isolation import autograd_available
 from torchbvm.numerics.likelihood import Likelihood
@@ -30,11 +32,13 @@ class Problem:
     Args:
         model: any ``gpytorch.models.ExactGP`` with its training data.
         coordinates: ``"log"`` takes the logarithm of each positive parameter, ``"natural"`` leaves the parameters
-            as GPyTorch shows them, and ``"precision"`` uses 1 / lengthscale².
+            as GPyTorch shows them, and ``"precision"`` uses 1 / lengthscale². `Powers`, or a dictionary of them,
+            raise positive parameters to any powers.
         prior: a `Box`, or a distribution of the natural value, for each name. Any other parameter keeps its
             registered prior, or else gets a flat one on a wide box scaled to the data.
         fixed: names of elements, tensors or modules to hold at their current values.
-        likelihood: ``"ml"``, the full Gaussian likelihood.
+        likelihood: ``"ml"`` is the full Gaussian likelihood. ``"reml"`` is the restricted one, which integrates out the
+            coefficients of a linear mean, so that they are not among the `names`.
         device: where to compute; by default, where the model is.
 
     Attributes:
@@ -43,22 +47,33 @@ class Problem:
         route: how the model is evaluated, in words.
     """
 
+    names: tuple[str, ...]
+    device: torch.device
+    live: LiveModel
+    full_likelihood: Likelihood  # of natural values, and of all the observations
+    natural_likelihood: Likelihood  # the one in force: under REML, that of the contrasts
+
     @autograd_available()
     def __init__(
         self,
         model: Any,
-        coordinates: str = "log",
+        coordinates: Choice = "log",
         prior: Mapping[str, Box | Distribution] | None = None,
         fixed: Iterable[str] = (),
         likelihood: str = "ml",
         device: torch.device | str | None = None,
     ) -> None:
-        if likelihood != "ml":
-            raise ArgumentError(f'Unknown likelihood {likelihood!r}. The only one is "ml".')
+        if likelihood not in ("ml", "reml"):
+            raise ArgumentError(f'Unknown likelihood {likelihood!r}. Choose "ml" or "reml".')
         if not isinstance(prior, Mapping | None):
             raise ArgumentError('prior= takes a dictionary, such as {"likelihood.noise": torchbvm.Box(1e-4, 1)}.')
         fixed = list(_names(fixed))
-        self.live = live = LiveModel(model, fixed, _device(device))
+        self.contrasts: Contrasts | None = None
+        if likelihood == "reml":
+            self.contrasts = contrasts_of(Problem(model, "log", None, fixed, "ml", device), prior or {})
+        self.live = live = LiveModel(
+            model, [*fixed, *(self.contrasts.names if self.contrasts else ())], _device(device)
+        )
         self._original = isolated_copy(model)
         self._options = coordinates, dict(prior or {}), fixed, likelihood, device
         live.share_random_features(self._original)
@@ -68,13 +83,12 @@ class Problem:
         self.theta = self.coordinates.from_natural(live.parameters.current)
 
         # The user's values may be far off scale, where a wrong recording could pass for a right one.
-        self.scales = Scales(live)
-        points = self.scales.near_typical(3)
+        scales = Scales(live)
+        points, columns = scales.near_typical(3), live.observations.columns
         moments, self.route = batched_moments(live, points[0], points[1:])
-        columns = live.observations.columns
-        self.scales.probe(moments, columns)
-        self.priors = Priors(live, self.scales, self.coordinates, prior or {})
-        self.natural_likelihood = Likelihood(moments, columns[None], columns.shape[-1])
+        self.full_likelihood = Likelihood(moments, columns[None], columns.shape[-1])
+        self.scales, self.priors = scales, self._probed(scales, columns)
+        self.natural_likelihood = self.restricted(self.full_likelihood)
         self.memory: dict[str, Any] = {}  # results that depend on nothing but the problem, for each data set
 
     def log_likelihood(self, theta: Tensor) -> Tensor:
@@ -109,6 +123,10 @@ class Problem:
         """The inverse of `to_natural`."""
         return self.coordinates.from_natural(self.checked(natural))
 
+    def moves(self, natural: Tensor) -> Tensor:
+        """(..., p): a change of theta that is large but not wild, at these natural values."""
+        return self.scales.moves(natural) * self.coordinates.log_slope(natural).exp()
+
     def checked(self, theta: Any) -> Tensor:
         """Points (..., p) as a float64 tensor on the problem's device."""
         try:
@@ -125,8 +143,7 @@ class Problem:
     @autograd_available()
     def expected_likelihood(self, truth: Any | MultivariateNormal) -> Likelihood:
         """The log likelihood of natural values, averaged over data drawn from ``truth``."""
-        likelihood = self.natural_likelihood
-        return Likelihood(likelihood.moments, Truth(truth, self.live).law().columns(), likelihood.replicates)
+        return replace(self.natural_likelihood, columns=self.restricted(Truth(truth, self.live).law()).columns())
 
     @autograd_available()
     def model_at(self, natural: Tensor) -> Any:
@@ -134,14 +151,46 @@ class Problem:
         natural = self.checked(natural).detach()
         if natural.dim() > 1 or not natural.isfinite().all():
             raise ArgumentError(f"A model holds one finite value for each parameter, not {natural}.")
+        if self.contrasts:
+            return self.contrasts.free.model_at(self.contrasts.completed(natural)[0])
         model = isolated_copy(self._original)
         was_training = model.training
         self.live.parameters.write_into(model.train(), natural)
         return model.train(was_training)  # BoTorch transforms its inputs here, with the new values
 
     @autograd_available()
+    def mean_coefficients(self, theta: Tensor) -> Coefficients:
+        """Those that ``likelihood="reml"`` integrates out, fitted with the other parameters at theta (p,)."""
+        if not self.contrasts or self.checked(theta).dim() > 1:
+            raise ArgumentError('mean_coefficients takes one point, of a linear mean under likelihood="reml".')
+        return self.contrasts.completed(self.to_natural(theta).detach())[1]
+
+    def restricted[Whole: (Likelihood, Law)](self, whole: Whole) -> Whole:
+        """What the problem's likelihood sees of something that describes all the observations."""
+        if not self.contrasts:
+            return whole
+        return self.contrasts.law(whole) if isinstance(whole, Law) else self.contrasts.likelihood(whole)
+
+    @property
+    def present(self) -> Tensor:
+        """(b, n): 1 for each of the likelihood's observations, and 0 where it has a gap."""
+        present = self.live.observations.present
+        return self.contrasts.kept(present) if self.contrasts else present
+
+    def as_targets(self, values: Tensor) -> Tensor:
+        """One value for each of the likelihood's observations (b, n, k), shaped like the targets."""
+        return self.live.observations.as_targets(self.contrasts.in_place(values) if self.contrasts else values)
+
+    def in_coordinates(self, choice: Choice) -> "Problem":
+        """The same likelihood and prior, described in others with the same base."""
+        coordinates = Coordinates(choice, self.live.parameters)
+        theta, options = coordinates.from_natural(self.live.parameters.current), (choice, *self._options[1:])
+        return self._replaced(coordinates=coordinates, theta=theta, _options=options, memory={})
+
+    @autograd_available()
     def with_data(self, inputs: tuple[Tensor, ...], targets: Tensor | None = None) -> "Problem":
         """The same question about other data. The targets are by default zeros, missing where the model's own are."""
+        inputs = tuple(x.to(self.device) for x in inputs)
         model, own = on_inputs(self._original, inputs), self.live.model
         if targets is None:
             law = marginal_of(model, self.device)(inputs)
@@ -168,9 +217,12 @@ class Problem:
     def scaled_to(self, columns: Tensor) -> "Problem":
         """With the default boxes and starting points that suit these targets (b, n, k)."""
         scales = Scales(self.live)
-        scales.probe(self.natural_likelihood.moments, columns)
-        priors = Priors(self.live, scales, self.coordinates, self._options[1])
-        return self._replaced(scales=scales, priors=priors, memory={})
+        return self._replaced(scales=scales, priors=self._probed(scales, columns), memory={})
+
+    def _probed(self, scales: Scales, columns: Tensor) -> Priors:
+        """Completes the scales from targets (b, n, k), and gives the priors that follow."""
+        scales.probe(self.full_likelihood.moments, self.contrasts.detrended(columns) if self.contrasts else columns)
+        return Priors(self.live, scales, Coordinates(self.coordinates.base, self.live.parameters), self._options[1])
 
     def _replaced(self, **attributes: Any) -> "Problem":
         other = object.__new__(Problem)

@@ -58,6 +58,10 @@ class Scales:
     def typical(self) -> Tensor:
         return self._marks[2]
 
+    def moves(self, natural: Tensor) -> Tensor:
+        """The `step` in natural units, at these values (..., p)."""
+        return self.step * natural.where(self._parameters.positive & (natural > 0), 1.0)
+
     def starts(self, count: int) -> Tensor:
         """(count, p) natural values spread over the plausible ranges."""
         low, high = self.search_space.from_natural(self._marks[[1, 3]])

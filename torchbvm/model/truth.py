@@ -84,3 +84,9 @@ class Truth:
         if observations.shared and covariance.shape[:-2].numel() > 1:
             raise ArgumentError("The target vectors share one covariance in the model, so give the truth only one too.")
         return observations.as_columns(mean), observations.as_blocks(covariance)
+
+
+def require_model_as_truth(truth: Any) -> None:
+    """For inputs other than the model's own."""
+    if isinstance(truth, MultivariateNormal):
+        raise ArgumentError("A MultivariateNormal describes the model's own inputs only. Give truth= an ExactGP.")

@@ -13,9 +13,9 @@ from torch import Tensor
 from torchbvm.errors import ArgumentError, require_count, require_level
 from torchbvm.inference.information import Information, information
 from torchbvm.inference.mle import MLE, mle
-from torchbvm.inference.posterior import Posterior, posterior
+from torchbvm.inference.posterior import Posterior, given_or_computed, problem_of
 from torchbvm.inference.search import Search, likelihood_optima
-from torchbvm.model.problem import Problem, as_problem
+from torchbvm.model.problem import Problem
 from torchbvm.numerics.isolation import autograd_available
 from torchbvm.studies.checkpoint import Checkpoint
 from torchbvm.studies.data import simulated
@@ -134,13 +134,12 @@ def bootstrap(
         chunk_size: the replicates in a chunk; by default some seconds' worth.
     """
     require_count("seed", seed, 0)
-    given = problem if isinstance(problem, Posterior) else None
-    problem = given.problem if given else as_problem(problem)
+    problem, given = problem_of(problem), problem
     runner = Runner(replicates, [default_chunk_size(problem) if chunk_size is None else chunk_size], executor, progress)
     estimate = mle(problem)
     labels = {"kind": "bootstrap", "seed": seed, "replicates": replicates, "parameters": problem.names}
     kept = None if checkpoint is None else Checkpoint(checkpoint, labels, _fingerprint(estimate))
-    curvature, compared = information(problem), given or posterior(problem, None, seed, progress)
+    curvature, compared = information(problem), given_or_computed(problem, given, None, seed, progress)
     job = functools.partial(_refitted, problem, estimate.natural, likelihood_optima(problem).x[0], seed)
     results = {name: value.to(problem.device) for name, value in runner.run("Bootstrap", job, kept).items()}
     return Bootstrap(estimate, curvature, compared, problem.from_natural(results.pop("natural")), **results)

@@ -18,8 +18,9 @@ type Source = Callable[[Tensor], Law]  # from the indices (B,) of designs to the
 
 def simulated(problem: Problem, natural: Tensor, seed: int, indices: Sequence[int]) -> Likelihood:
     """The likelihood of these replicates, drawn from the model at ``natural`` (p,) on its own design."""
-    own = problem.natural_likelihood
-    return replace(own, columns=drawn(problem, model_source(own.moments, natural), ([seed, i] for i in indices)))
+    full = problem.full_likelihood
+    columns = drawn(problem, model_source(full.moments, natural), ([seed, index] for index in indices))
+    return problem.restricted(replace(full, columns=columns))
 
 
 def model_source(moments: Model, natural: Tensor) -> Source:
@@ -34,8 +35,8 @@ def model_source(moments: Model, natural: Tensor) -> Source:
 
 def drawn(problem: Problem, source: Source, entropies: Iterable[Sequence[int]], one_design: bool = True) -> Tensor:
     """Columns (D, b, n, k), shaped as the problem's own: a data set for each of the D ``entropies``."""
-    like, observations = problem.natural_likelihood.columns[0], problem.live.observations
-    gaps = 1 - observations.without_gaps(torch.ones_like(like))[..., 0]
+    observations = problem.live.observations
+    like, gaps = observations.columns, 1 - observations.present
 
     @torch.no_grad()
     def draw(designs: Tensor, normal: Tensor) -> Tensor:
@@ -53,4 +54,4 @@ def drawn(problem: Problem, source: Source, entropies: Iterable[Sequence[int]], 
     designs, normal = torch.arange(len(normal), device=like.device), normal.to(like)
     if one_design:
         return draw(designs[:1], normal)
-    return in_chunks(draw, designs, normal, entries=problem.natural_likelihood.entries)
+    return in_chunks(draw, designs, normal, entries=problem.full_likelihood.entries)

@@ -6,19 +6,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributions import MultivariateNormal
 
-from torchbvm.errors import ArgumentError
+from torchbvm.model.designs import Design
 from torchbvm.model.many_designs import ManyDesigns
 from torchbvm.model.moments import moments_on, recorded_for_designs
 from torchbvm.model.other_data import same_inputs
 from torchbvm.model.problem import Problem
 from torchbvm.model.recorder import Unrecordable
-from torchbvm.model.truth import Truth
+from torchbvm.model.truth import Truth, require_model_as_truth
 from torchbvm.numerics.likelihood import Likelihood
 from torchbvm.numerics.stacks import select
 from torchbvm.studies.data import Source, drawn, model_source
-from torchbvm.studies.designs import Design
 
 _INPUTS, _TARGETS, SAMPLER, _SCALES = range(4)  # what entropy is for
 _PILOTS = 16  # data sets, which the default boxes are scaled to
@@ -58,23 +56,26 @@ class Experiment:
         if size not in self._templates:
             self._templates[size] = self._template(size, 0)
         problem, truth, source, recorded = self._templates[size]
-        moments, designs = problem.natural_likelihood.moments, None
+        moments, designs = problem.full_likelihood.moments, None
         if self.design.rule is not None and not self.fixed_design:
             try:
+                if problem.route != "recorded" or problem.contrasts:  # which belong to one design
+                    raise Unrecordable
                 designs = self._designs(size, indices)
-                moments = moments_on(recorded, designs, problem.route)
+                moments = moments_on(recorded, designs)
                 source = model_source(moments, problem.live.parameters.current)
             except Unrecordable:
                 if len(indices) > 1:
                     raise
                 problem, truth, source, _ = self._template(size, indices[0])
-                moments, designs = problem.natural_likelihood.moments, None
+                moments, designs = problem.full_likelihood.moments, None
 
         law = truth and truth.law(designs)
         entropies = (self.entropy(_TARGETS, size, index) for index in indices)
         columns = drawn(problem, (lambda rows: select(law, rows)) if law else source, entropies, designs is None)
-        likelihood = Likelihood(moments, columns, columns.shape[-1], designs is None)
-        return Batch(problem.with_likelihood(likelihood), replace(likelihood, columns=law.columns()) if law else None)
+        likelihood = problem.restricted(Likelihood(moments, columns, columns.shape[-1], designs is None))
+        averaged = replace(likelihood, columns=problem.restricted(law).columns()) if law else None
+        return Batch(problem.with_likelihood(likelihood), averaged)
 
     def entropy(self, purpose: int, size: int, index: int) -> list[int]:
         return [self.seed, purpose, size, index]
@@ -85,11 +86,11 @@ class Experiment:
 
     def _template(self, size: int, index: int) -> _Template:
         inputs = select(self._designs(size, [index]), 0)
-        if isinstance(self.truth, MultivariateNormal) and not same_inputs(self.design.own, inputs):
-            raise ArgumentError("A MultivariateNormal describes the model's own inputs only. Give truth= an ExactGP.")
+        if not same_inputs(self.design.own, inputs):
+            require_model_as_truth(self.truth)
         problem = self.problem.with_data(inputs)
         truth = None if self.truth is None else Truth(self.truth, problem.live)
-        source = model_source(problem.natural_likelihood.moments, problem.live.parameters.current)
+        source = model_source(problem.full_likelihood.moments, problem.live.parameters.current)
         source = (lambda _: truth.law()) if truth else source
         pilots = drawn(problem, source, (self.entropy(_SCALES, size, pilot) for pilot in range(_PILOTS)))
         problem = problem.scaled_to(pilots.movedim(0, -1).flatten(2))

@@ -10,19 +10,22 @@ from torch import Tensor
 
 from torchbvm.diagnostics.assessment import STATISTICS, Assessment, assess
 from torchbvm.diagnostics.findings import VERDICTS
+from torchbvm.diagnostics.wald import HALF_WIDTH
 from torchbvm.errors import ModelError
 from torchbvm.inference.cascade import posteriors
-from torchbvm.inference.information import at_estimates, under_truth
+from torchbvm.inference.information import Information, at_estimates, under_truth
+from torchbvm.inference.sandwich import adjusted
 from torchbvm.model.recorder import Unrecordable
 from torchbvm.numerics.batching import how_many_fit
 from torchbvm.numerics.isolation import new_generator, next_seed
 from torchbvm.numerics.stacks import mapped, select
 from torchbvm.numerics.tabulated import tabulated
+from torchbvm.numerics.weighted import WeightedPoints
 from torchbvm.samplers.contract import Method
 from torchbvm.studies.experiment import SAMPLER, Batch, Experiment
 
 PER_PARAMETER = ("theta", "standard_error", "posterior_mean", "target", "wald_mass")
-COVERAGES = ("wald_coverage", "credible_coverage")
+COVERAGES = ("wald_coverage", "credible_coverage", "sandwich_coverage", "adjusted_coverage")
 
 type Outcomes = dict[str, Tensor]  # each (D,) or (D, p)
 
@@ -58,8 +61,11 @@ def _analysed(batch: Batch, method: Method | None, generator: torch.Generator, o
     found = _failed(targets)
     for *_, trial in posteriors(problem, method, generator, progress=False):
         rows, points = trial.run.data, trial.run.points
-        seen = assess(problem.select(rows), points, trial.converged, select(central, rows), next_seed(generator))
+        truth = select(central, rows)
+        seen = assess(problem.select(rows), points, trial.converged, truth, next_seed(generator))
         values = _read(seen, targets[rows])
+        if truth:
+            values |= _robust(seen, points, trial.converged, truth)
         if trial.converged:
             credible = _covers(seen.wald.posterior_ends, targets[rows])
             values |= {"posterior_mean": points.means[0], "wald_mass": seen.wald.mass, "credible_coverage": credible}
@@ -78,7 +84,23 @@ def _read(seen: Assessment, targets: Tensor) -> Outcomes:
         "credible_coverage": torch.zeros_like(targets),
         "at_boundary": seen.estimates.summits.at_boundary,
         "failed": torch.zeros_like(seen.severity, dtype=torch.bool),
+        "model_check": seen.misfit.p_value,
         "verdict": seen.severity,
+    }
+
+
+def _robust(seen: Assessment, points: WeightedPoints, converged: bool, truth: Information) -> Outcomes:
+    """The coverage of the Wald interval and of the posterior's, once the sandwich has widened them."""
+    reach = HALF_WIDTH * truth.robust_standard_error
+    ends = torch.stack([seen.estimates.theta - reach, seen.estimates.theta + reach], 1)
+    credible = (
+        adjusted(points, truth)
+        .quantile(reach.new_tensor([0.025, 0.975]))
+        .where(reach.isfinite().all(1)[:, None, None], math.nan)
+    )
+    return {
+        "sandwich_coverage": _covers(ends, truth.theta),
+        "adjusted_coverage": _covers(credible, truth.theta) * converged,
     }
 
 
@@ -91,7 +113,7 @@ def _failed(like: Tensor) -> Outcomes:
     """``like`` is (D, p)."""
     return {
         **{name: like.new_full(like.shape, math.nan) for name in (*PER_PARAMETER, *COVERAGES)},
-        **{name: like.new_full(like.shape[:1], math.nan) for name in STATISTICS},
+        **{name: like.new_full(like.shape[:1], math.nan) for name in (*STATISTICS, "model_check")},
         "at_boundary": like.new_zeros(like.shape, dtype=torch.bool),
         "failed": like.new_ones(len(like), dtype=torch.bool),
         "verdict": like.new_full(like.shape[:1], VERDICTS.index("undetermined"), dtype=torch.long),

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from torchbvm.diagnostics.findings import VERDICTS
-from torchbvm.errors import ArgumentError, require_count
+from torchbvm.errors import require_count
 from torchbvm.inference.cascade import require_method
 from torchbvm.model.checks import check_size
+from torchbvm.model.designs import Design, Rule, checked_sizes
 from torchbvm.model.problem import as_problem
 from torchbvm.numerics.isolation import autograd_available
 from torchbvm.samplers.contract import Method
 from torchbvm.studies.checkpoint import Checkpoint
-from torchbvm.studies.designs import Design, Rule
 from torchbvm.studies.experiment import Experiment
 from torchbvm.studies.outcomes import outcomes
 from torchbvm.studies.runner import Runner
@@ -55,9 +55,8 @@ def simulate(
     require_count("seed", seed, 0)
     problem = as_problem(problem)
     require_method(method, len(problem.names))
-    own = tuple(x.cpu() for x in problem.live.model.train_inputs)
-    layout = Design(own, "uniform" if design is None and sizes is not None else design)
-    sizes = (own[0].shape[-2],) if sizes is None else _checked(sizes)
+    layout = Design.of(problem, "uniform" if design is None and sizes is not None else design)
+    sizes = (layout.rows,) if sizes is None else checked_sizes(sizes)
     chunk_sizes = [_default_chunk_size(size, problem.device) if chunk_size is None else chunk_size for size in sizes]
     runner = Runner(replicates, chunk_sizes, executor, progress)
     check_size(problem.live.model, len(problem.names), problem.device, max(sizes))
@@ -65,22 +64,13 @@ def simulate(
     experiment = Experiment(problem, layout, fixed_design, truth, seed)
     numbers = _fingerprint(experiment, sizes)  # always, because it shows that every size can be simulated
     labels = {"kind": "simulate", "seed": seed, "sizes": sizes, "replicates": replicates, "method": method}
-    labels |= {"parameters": problem.names, "coordinates": problem.coordinates.name}
+    labels |= {"parameters": problem.names, "coordinates": (problem.coordinates.base, *problem.coordinates.labels)}
     labels |= {"fixed_design": fixed_design, "use of truth": truth is not None}
     kept = None if checkpoint is None else Checkpoint(checkpoint, labels, numbers)
     rows = runner.run("Simulation", functools.partial(_outcomes, experiment, method, sizes, replicates), kept)
     results = {name: value.unflatten(0, (-1, replicates)) for name, value in rows.items()}
     verdict = np.array(VERDICTS)[results.pop("verdict").numpy()]
     return Simulation(experiment, sizes, verdict, **{name: value.to(problem.device) for name, value in results.items()})
-
-
-def _checked(sizes: Iterable[int]) -> tuple[int, ...]:
-    listed = tuple(sizes.tolist() if isinstance(sizes, Tensor | np.ndarray) else sizes) if np.iterable(sizes) else ()
-    for size in listed:
-        require_count("Each of the sizes", size, 2)
-    if not 0 < len(listed) == len(set(listed)):
-        raise ArgumentError(f"sizes= takes a list of different integers, such as [20, 50, 100], not {sizes!r:.80}.")
-    return listed
 
 
 def _default_chunk_size(size: int, device: torch.device) -> int:

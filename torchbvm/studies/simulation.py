@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchbvm.diagnostics.assessment import STATISTICS
 from torchbvm.diagnostics.findings import VERDICTS
+from torchbvm.diagnostics.model_check import LEVEL
 from torchbvm.errors import ArgumentError, require_count, require_level
 from torchbvm.model.problem import Problem
 from torchbvm.numerics.batching import in_chunks
@@ -36,6 +37,7 @@ class Simulation:
     tail_probability: Tensor
     hellinger: Tensor
     total_variation: Tensor
+    model_check: Tensor  # its p-value
     # Each (S, R, p).
     theta: Tensor  # the MLE
     standard_error: Tensor
@@ -45,6 +47,8 @@ class Simulation:
     target: Tensor  # what an interval should cover: the model's values or, under a truth, θ*
     wald_coverage: Tensor  # 1 if the 95% interval holds the target, and 0 if it misses or does not exist
     credible_coverage: Tensor
+    sandwich_coverage: Tensor  # the same two once the sandwich has widened them; NaN without a truth
+    adjusted_coverage: Tensor
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -116,8 +120,10 @@ class Simulation:
         rows = [["n", *map(str, self.sizes)]]
         counts = {verdict: (self.verdict == verdict).sum(1) for verdict in VERDICTS}
         counts |= {"on a boundary": self.at_boundary.any(-1).sum(1), "failed": self.failed.sum(1)}
+        counts |= {"rejected by the model check": (self.model_check <= LEVEL).sum(1)}
         rows += [[label, *map(str, count.tolist())] for label, count in counts.items()]
-        for name, kind in zip(COVERAGES, ("Wald", "credible"), strict=True):
+        kinds = ["Wald", "credible", *(("sandwich", "adjusted") if self.experiment.truth is not None else ())]
+        for name, kind in zip(COVERAGES, kinds, strict=False):
             cells = torch.cat([self.average(name)[None], self.interval(name)]).permute(2, 1, 0).tolist()
             for parameter, row in zip(self.names, cells, strict=True):
                 rows.append([f"{kind} 95% covers {parameter}", *("{:.0%} [{:.0%}, {:.0%}]".format(*x) for x in row)])

@@ -1,13 +1,14 @@
 """Where a simulated data set's inputs lie."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchbvm.errors import ArgumentError
+from torchbvm.errors import ArgumentError, require_count
+from torchbvm.model.problem import Problem
 from torchbvm.numerics.isolation import new_generator
 from torchbvm.numerics.sobol import random_shifts, sobol_points
 
@@ -23,6 +24,14 @@ class Design:
 
     own: tuple[Tensor, ...]
     rule: Rule | None
+
+    @staticmethod
+    def of(problem: Problem, rule: Rule | None) -> "Design":
+        return Design(tuple(x.cpu() for x in problem.live.model.train_inputs), rule)
+
+    @property
+    def rows(self) -> int:
+        return self.own[0].shape[-2]
 
     def __post_init__(self) -> None:
         if self.rule is None or callable(self.rule):
@@ -69,3 +78,12 @@ class Design:
         if not all(x.isfinite().all() for x in parts):
             raise ArgumentError(f"For n = {size} the design gave NaN or infinite inputs. It must give finite ones.")
         return tuple(x.detach().to(own) for x, own in zip(parts, self.own, strict=True))
+
+
+def checked_sizes(sizes: Iterable[int]) -> tuple[int, ...]:
+    listed = tuple(sizes.tolist() if isinstance(sizes, Tensor | np.ndarray) else sizes) if np.iterable(sizes) else ()
+    for size in listed:
+        require_count("Each of the sizes", size, 2)
+    if not 0 < len(listed) == len(set(listed)):
+        raise ArgumentError(f"sizes= takes a list of different integers, such as [20, 50, 100], not {sizes!r:.80}.")
+    return listed

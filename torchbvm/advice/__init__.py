@@ -1,0 +1,1 @@
+"""What would help where standard errors cannot be trusted, computed for the problem in hand."""

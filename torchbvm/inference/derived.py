@@ -1,0 +1,113 @@
+"""Intervals for a function of the parameters, by the delta method and from the posterior."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import scipy.special
+import torch
+from torch import Tensor
+
+from torchbvm.errors import ArgumentError, require_level
+from torchbvm.inference.information import information
+from torchbvm.inference.posterior import given_or_computed, problem_of
+from torchbvm.inference.sandwich import adjusted, regular_sandwich
+from torchbvm.model.problem import Problem
+from torchbvm.numerics.isolation import autograd_available
+from torchbvm.samplers.contract import Method
+from torchbvm.text import interval, rounded, table
+
+type Quantity = Callable[[Mapping[str, Tensor]], Tensor | float]
+
+
+@dataclass(frozen=True, repr=False)
+class Derived:
+    """Scalars, and intervals (2,). Whatever comes from a posterior that failed its checks is NaN."""
+
+    level: float
+    estimate: Tensor  # at the MLE
+    standard_error: Tensor  # by the delta method; infinite if it rests on a parameter that has none
+    wald_interval: Tensor  # symmetric in the logarithm, if the quantity is positive and the coordinates are "log"
+    posterior_mean: Tensor
+    mcse: Tensor
+    posterior_interval: Tensor  # with equal tails
+    wald_mass: Tensor  # the posterior probability of the Wald interval
+
+    def __repr__(self) -> str:
+        error, level = float(self.standard_error), f"{100 * self.level:g}%"
+        cells = [rounded(float(self.estimate), error, 3), rounded(error, 0.0) if error < math.inf else "-"]
+        cells += [interval(self.wald_interval.tolist()), interval(self.posterior_interval.tolist())]
+        cells += [f"{self.wald_mass:.0%}" if self.wald_mass.isfinite() else "-"]
+        return table([["estimate", "std. error", f"Wald {level}", f"posterior {level}", "mass in Wald"], cells])
+
+
+@autograd_available()
+def derived(
+    problem: Any,
+    function: Quantity,
+    level: float = 0.95,
+    truth: Any = None,
+    method: Method | None = None,
+    seed: int = 0,
+    progress: bool = True,
+) -> Derived:
+    """Intervals for a number computed from the parameters of a model, a `Problem` or a `Posterior`.
+
+    Args:
+        function: from a dictionary of one point's natural values, under the problem's `names`, to a number.
+        truth: if given, both intervals are widened by its sandwich, as in `sandwich_posterior`.
+    """
+    require_level(level)
+    problem, given = problem_of(problem), problem
+    found, central = information(problem), None if truth is None else regular_sandwich(problem, truth)
+    # Differences, because autograd would silently miss whatever passes through a Python number.
+    steps = 1e-5 * problem.moves(problem.to_natural(found.theta))
+    near = _values(function, problem, found.theta + torch.cat([0 * steps[None], steps.diag(), -steps.diag()]))
+    estimate, gradient = near[0], torch.sub(*near[1:].chunk(2)) / (2 * steps)
+    if not estimate.isfinite():
+        raise ArgumentError(f"The function gives {estimate} at the estimate. It must give a finite number there.")
+    used = gradient != 0
+    covariance = (central.sandwich if central else found.covariance)[used][:, used]
+    error = (gradient[used] @ covariance @ gradient[used]).sqrt().nan_to_num(math.inf, math.inf)
+    error = error.where(found.standard_error[used].isfinite().all(), math.inf)
+
+    result = given_or_computed(problem, given, method, seed, progress)
+    points = (adjusted(result.points, central) if central else result.points).without_empty_points()
+    points = replace(points, points=_values(function, problem, points.points)[:, None])
+    if points.points.isnan().any():
+        raise ArgumentError("The function gives NaN in part of the posterior. Make it defined wherever the prior is.")
+    reach = scipy.special.ndtri((1 + level) / 2) * error * error.new_tensor([-1.0, 1.0])
+    in_logs = problem.coordinates.base == "log" and estimate > 0 and (points.points > 0).all()
+    ends = estimate * (reach / estimate).exp() if in_logs and error.isfinite() else estimate + reach
+    mass = points.probability_between(*ends[:, None]).value[0].where(error.isfinite(), math.nan)
+    central_interval = points.quantile(ends.new_tensor([1 - level, 1 + level]) / 2)[:, 0]
+    from_posterior = (*(part[0] for part in points.estimate(points.means)), central_interval, mass)
+    return Derived(
+        level, estimate, error, ends, *(part * (1 if result.converged else math.nan) for part in from_posterior)
+    )
+
+
+class _Named(dict[str, Tensor]):
+    def __missing__(self, name: str) -> Tensor:
+        raise ArgumentError(f"The function asks for {name!r}. The free parameters are: {', '.join(self)}.")
+
+
+def _values(function: Quantity, problem: Problem, theta: Tensor) -> Tensor:
+    """(N, p) to (N,)."""
+
+    def one(natural: Tensor) -> Tensor:
+        value = function(_Named(zip(problem.names, natural.unbind(), strict=True)))
+        if not (isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)):
+            raise ArgumentError(f"The function must give one number for each point, not {value!r:.80}.")
+        return torch.as_tensor(value, dtype=natural.dtype, device=natural.device).detach().reshape(())
+
+    if not callable(function):
+        raise ArgumentError(
+            'Give a function of the parameters, such as lambda values: values["likelihood.noise"] ** 0.5.'
+        )
+    natural = problem.to_natural(theta)
+    try:
+        return torch.vmap(one)(natural)
+    except RuntimeError:  # it reads a value, as an "if" or the math module does
+        return torch.stack([one(point) for point in natural])

@@ -1,0 +1,174 @@
+"""Profile-likelihood intervals: the values of a parameter that a likelihood-ratio test does not reject."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import scipy.special
+import torch
+from torch import Tensor
+
+from torchbvm.errors import require_level
+from torchbvm.inference.information import information
+from torchbvm.inference.mle import MLE, mle
+from torchbvm.inference.search import Search, likelihood_optima
+from torchbvm.numerics.isolation import autograd_available
+from torchbvm.numerics.maximiser import Region, maximise
+from torchbvm.text import interval, rounded, table
+
+_TOLERANCE = 2e-3  # in log likelihood, at an end: a thousandth of a standard error
+_CHEAP_ENTRIES = 200**2  # of the covariance
+_STEPS, _SECOND_OPINIONS = 40, 4
+
+
+@dataclass(frozen=True, repr=False)
+class Profile:
+    """Each tensor is (2, p): the lower ends, then the upper ones, in natural units."""
+
+    mle: MLE = field(repr=False)
+    level: float
+    interval: Tensor  # NaN where an end was not found
+    open: Tensor  # booleans: the likelihood never falls far enough, so the end is that of the parameter's range
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.mle.names
+
+    def __repr__(self) -> str:
+        sides = [
+            " and ".join(side for side, flag in zip(("below", "above"), flags, strict=True) if flag)
+            for flags in self.open.T.tolist()
+        ]
+        estimates = (rounded(value, 0.0, 3) for value in self.mle.natural.tolist())
+        heading = ["parameter", "estimate", f"profile {100 * self.level:g}%", "not bounded by the data"]
+        return table(
+            [heading, *zip(self.names, estimates, map(interval, self.interval.T.tolist()), sides, strict=True)]
+        )
+
+
+@autograd_available()
+def profile(problem: Any, level: float = 0.95) -> Profile:
+    """For each parameter of a model or a `Problem`, the others being maximised out. Priors only bound the range."""
+    require_level(level)
+    return profile_around(mle(problem), level)
+
+
+def profile_around(estimate: MLE, level: float) -> Profile:
+    problem, priors = estimate.problem, estimate.problem.priors
+    arms = _Arms(Search(problem, problem.natural_likelihood), estimate, scipy.special.chdtri(1, 1 - level) / 2)
+    for _ in range(_SECOND_OPINIONS):
+        arms.settle()
+        if not arms.reconsider():
+            break
+    ends = arms.search.space.to_natural(arms.ends)
+    at_edge = arms.at_edge.view(2, -1)
+    edges = priors.constraints.where(priors.default, priors.support)  # a default box's own edges are arbitrary
+    return Profile(estimate, level, edges.where(at_edge, ends).where(arms.settled.view(2, -1), math.nan), at_edge)
+
+
+class _Arms:
+    """One search for each side of each parameter (A = 2p), by the root of twice the fall in log likelihood.
+
+    That root is nearly linear in the parameter. Each arm keeps the farthest point known to be inside the interval, and
+    the distance of the nearest known to be outside.
+    """
+
+    def __init__(self, search: Search, estimate: MLE, allowed_fall: float) -> None:
+        problem, region = search.problem, search.region
+        self.search, self._top, self._goal = search, estimate.log_likelihood, math.sqrt(2 * allowed_fall)
+        self._peak = region.clamp(search.space.from_natural(estimate.natural))
+        self._held = torch.ones_like(self._peak).diag().bool().repeat(2, 1)
+        self._sign = self._peak.new_tensor([-1.0, 1.0]).repeat_interleave(len(self._peak))
+        self._room = (torch.stack([region.lower, region.upper]) - self._peak).abs().flatten()
+        errors = information(problem).standard_error * problem.scales.step / problem.moves(estimate.natural)
+        self._first = (self._goal * errors).minimum(2 * region.scale).repeat(2)
+        self._inside, self._inside_root = self._peak.repeat(len(self._held), 1), torch.zeros_like(self._sign)
+        self._outside, self._outside_root = (torch.full_like(self._sign, math.inf) for _ in range(2))
+        self._streak = torch.zeros_like(self._sign)
+        # Another maximum within the limit belongs to the interval, whatever valley lies between.
+        optima = likelihood_optima(problem)
+        # As for the estimate itself, small data sets have more optima, and their extra starts are cheap.
+        extra = search.starts(16)[0][: None if search.likelihood.entries <= _CHEAP_ENTRIES else 0]
+        self._others = torch.cat([optima.x[0, 1:4], extra])
+        for x, value in zip(optima.x[0], optima.value[0], strict=True):
+            points, roots = x.expand_as(self._inside), self._root(value).expand_as(self._sign)
+            self._move_in((roots < self._goal) & (self._distance(points) > self._distance(self._inside)), points, roots)
+
+    @property
+    def ends(self) -> Tensor:
+        """(2, p)"""
+        return self._inside[self._held].view(2, -1)
+
+    @property
+    def at_edge(self) -> Tensor:
+        return self._distance(self._inside) >= self._room * (1 - 1e-12)
+
+    @property
+    def settled(self) -> Tensor:
+        # The likelihood can jump across the limit, where the covariance turns singular.
+        pinched = self._outside - self._distance(self._inside) < 1e-6 * self._first
+        return self.at_edge | pinched | (self._goal**2 - self._inside_root.square() < 2 * _TOLERANCE)
+
+    def settle(self) -> None:
+        for _ in range(_STEPS):
+            if self.settled.all():
+                return
+            self._advance()
+
+    def _advance(self) -> None:
+        near, root, wanted = self._distance(self._inside), self._inside_root, ~self.settled
+        aim = math.sqrt(self._goal**2 - _TOLERANCE)
+        onward = (
+            (near * aim / root).nan_to_num(0.0).minimum(2.5 * near + self._first).where(root > 0, near + self._first)
+        )
+        share = ((aim - root) / (self._outside_root - root)).where(
+            self._outside_root.isfinite() & (self._streak.abs() < 3), 0.5
+        )
+        distance = (near + share * (self._outside - near)).where(self._outside.isfinite(), onward).minimum(self._room)
+        # The others go on as they have come so far, unless that does worse than staying.
+        along = self._peak + (self._inside - self._peak) * (distance / near).nan_to_num(1.0, 1.0)[:, None]
+        starts = torch.stack([self._inside, self.search.region.clamp(along)], 1)
+        starts = starts.where(~self._held[:, None], (self._peak + (self._sign * distance)[:, None])[:, None])
+        better = self.search.likelihood.value(starts[None])[0].argmax(1)
+        x, roots = self._maximised(starts.take_along_dim(better[:, None, None], 1), wanted)
+        within = wanted & (roots < self._goal)
+        self._move_in(within, x, roots)
+        self._outside = distance.where(wanted & ~within, self._outside)
+        self._outside_root = roots.where(wanted & ~within, self._outside_root)
+        side = 2 * within.double() - 1
+        self._streak = side + self._streak * (self._streak * side > 0)
+
+    def reconsider(self) -> bool:
+        """Whether other starts fit better at some end, whose search then goes on."""
+        if not len(self._others):
+            return False
+        starts = self._others.where(~self._held[:, None], self._inside[:, None])
+        x, roots = self._maximised(starts, ~self.at_edge)
+        better = roots.square() < self._inside_root.square() - 4 * _TOLERANCE
+        self._move_in(better, x, roots)
+        self._outside = self._outside.masked_fill(better, math.inf)
+        return bool(better.any())
+
+    def _maximised(self, starts: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+        """The best point (A, p) from each arm's starts (A, K, p), with its parameter held, and the root there (A,)."""
+        region, held = self.search.region, self._held[:, None]
+        lower, upper = (starts.where(held, end).flatten(0, 1) for end in (region.lower, region.upper))
+        chosen = wanted.repeat_interleave(starts.shape[1])
+        found = maximise(
+            self.search.objective,
+            starts.flatten(0, 1)[None],
+            Region(lower, upper, region.scale),
+            _TOLERANCE / 10,
+            wanted=chosen,
+        )
+        values, best = found.value.view(starts.shape[:2]).max(1)
+        return found.x.view_as(starts).take_along_dim(best[:, None, None], 1)[:, 0], self._root(values)
+
+    def _move_in(self, chosen: Tensor, x: Tensor, roots: Tensor) -> None:
+        self._inside, self._inside_root = x.where(chosen[:, None], self._inside), roots.where(chosen, self._inside_root)
+
+    def _root(self, value: Tensor) -> Tensor:
+        return (2 * (self._top - value)).clamp_min(0).sqrt()
+
+    def _distance(self, x: Tensor) -> Tensor:
+        return (x - self._peak)[self._held] * self._sign
