@@ -5,6 +5,8 @@ import math
 
 import pytest
 import torch
+from botorch.models import SingleTaskGP
+from botorch.models.transforms import Normalize
 from gpytorch import kernels, means
 
 import torchbvm as bvm
@@ -114,3 +116,21 @@ def test_powers_as_coordinates():
 def test_bad_powers(coordinates, message):
     with pytest.raises(bvm.ArgumentError, match=message):
         bvm.Problem(PlainGP(*drawn(5, 0.1), kernels.RBFKernel()), coordinates)
+
+
+def test_a_learned_normalisation_does_not_shrink_a_wider_region():
+    x, y = (part[:, None] for part in drawn(30, 0.1))
+    bounds = torch.tensor([[0.0], [10.0]], dtype=F64)
+    learned, given = (
+        bvm.advise(SingleTaskGP(10 * x, y, input_transform=Normalize(1, bounds=each))) for each in (None, bounds)
+    )
+    assert_near(learned.outlook.wider_region, given.outlook.wider_region, 1e-4)
+
+
+def test_the_outlook_keeps_the_share_of_missing_targets():
+    x, y = drawn(30, 0.1)
+    model = PlainGP(x, y.where(torch.arange(30) % 2 == 0, math.nan), scaled(kernels.RBFKernel()))
+    model.covar_module.outputscale = 1e-12
+    assert torch.cat(bvm.advise(bvm.Problem(model, fixed="covar_module")).outlook[1:]).tolist() == pytest.approx(
+        [0.5] * 4
+    )

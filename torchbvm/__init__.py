@@ -1,10 +1,10 @@
 """Error bars for the hyperparameters of GPyTorch and BoTorch models, and whether to trust them."""
 
-from torchbvm import diagnostics, plots
+from torchbvm import diagnostics, kernels, plots, quadrature
 from torchbvm.advice.advise import Advice, advise
 from torchbvm.diagnostics import Finding, Report, diagnose
 from torchbvm.diagnostics.model_check import ModelCheck, check
-from torchbvm.errors import ArgumentError, CheckpointError, Error, ModelError, TooLargeError
+from torchbvm.errors import ArgumentError, CheckpointError, Error, IntegrandError, ModelError, TooLargeError
 from torchbvm.inference.compare import Comparison, compare
 from torchbvm.inference.derived import Derived, derived
 from torchbvm.inference.information import Information, information
@@ -42,6 +42,7 @@ __all__ = [
     "Grid",
     "Importance",
     "Information",
+    "IntegrandError",
     "ModelCheck",
     "ModelError",
     "Posterior",
@@ -60,10 +61,12 @@ __all__ = [
     "diagnose",
     "diagnostics",
     "information",
+    "kernels",
     "mle",
     "plots",
     "posterior",
     "profile",
+    "quadrature",
     "sandwich_posterior",
     "simulate",
 ]

@@ -1,6 +1,7 @@
 """The exceptions. Each message names the cause and the fix."""
 
 from numbers import Real
+from typing import Any
 
 
 class Error(Exception):
@@ -21,6 +22,14 @@ class TooLargeError(Error):
 
 class CheckpointError(Error):
     """A checkpoint belongs to another study, or cannot be read or written."""
+
+
+class IntegrandError(Error):
+    """A function that was being integrated failed. The evaluations so far are in ``nodes`` and ``values``."""
+
+    def __init__(self, message: str, nodes: Any = None, values: Any = None, returned: Any = None) -> None:
+        super().__init__(message)
+        self.nodes, self.values, self.returned = nodes, values, returned
 
 
 def require_count(name: str, value: object, minimum: int, maximum: int | None = None) -> None:

@@ -48,3 +48,11 @@ def unknown_noise(y, coordinates="log"):
 def with_variance(n, variance):
     y = normals(n)
     return y * (variance / y.square().mean()).sqrt()
+
+
+def two_like_terms():
+    x = torch.linspace(0, 20, 80, dtype=F64)
+    y = 2 * (0.5 * x).sin() + 0.6 * (4 * x).sin() + 0.1 * normals(80)
+    return bvm.Problem(
+        PlainGP(x, y, scaled(kernels.RBFKernel()) + scaled(kernels.RBFKernel()), means.ZeroMean()).double()
+    )

@@ -7,12 +7,13 @@ from dataclasses import replace
 import pytest
 import scipy.stats
 import torch
-from gpytorch import kernels, means
+from botorch.models import SingleTaskGP
+from gpytorch import kernels, likelihoods, means
 from torch.distributions import MultivariateNormal
 
 import torchbvm as bvm
 from scripts.wrong_models import ROUGH, Model, failures
-from tests.diagnostics.cases import diagnosed, replicated, sound_report, unknown_mean
+from tests.diagnostics.cases import diagnosed, replicated, sound_report, two_like_terms, unknown_mean
 from tests.inference.published import X, drawn, five_points, normals
 from tests.model.oracles import assert_near, built
 from tests.zoo import F64, PlainGP, scaled
@@ -153,3 +154,32 @@ def test_each_fault_is_a_finding_of_the_default_report(fault, words):
     assert report.verdict != "trustworthy"
     assert "In doubt" in str(report)
     assert report.to_dict()["model_check"]["p_value"] == bvm.check(report.problem).p_value.item()
+
+
+@pytest.mark.parametrize("kernel", [kernels.LinearKernel, lambda: kernels.PolynomialKernel(2)])
+def test_a_curve_that_a_low_rank_kernel_misses(kernel):
+    x = torch.linspace(0, 10, 60, dtype=F64)
+    assert bvm.check(PlainGP(x, x / 2 + (2 * x).sin() + 0.1 * normals(60), kernel())).failed
+
+
+def test_robust_errors_follow_the_estimates_labels():
+    problem = two_like_terms()
+    found = bvm.information(problem, truth=bvm.mle(problem).to_model())
+    assert_near(found.robust_standard_error, bvm.information(problem).expected_covariance.diagonal().sqrt(), 1e-5)
+
+
+@pytest.mark.parametrize("standardised_truth", [True, False])
+def test_a_truth_is_read_in_the_users_units(standardised_truth):
+    x, y = drawn(25, 0.1)
+    pair = [PlainGP(x, 20 * y + 100, scaled(kernels.RBFKernel())).double()]
+    pair.append(
+        SingleTaskGP(
+            x[:, None],
+            20 * y[:, None] + 100,
+            covar_module=scaled(kernels.RBFKernel()),
+            likelihood=likelihoods.GaussianLikelihood(),
+        )
+    )
+    model, truth = pair if standardised_truth else pair[::-1]
+    found = bvm.information(model, truth=bvm.mle(truth).to_model())
+    assert_near(found.theta, bvm.mle(model).theta, 1e-5)

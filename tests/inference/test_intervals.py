@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import scipy.optimize
 import scipy.stats
@@ -131,3 +132,25 @@ def test_bad_functions(function, message):
 def test_a_bad_level():
     with pytest.raises(bvm.ArgumentError, match="between 0 and 1"):
         bvm.profile(PlainGP(*drawn(9, 0.1), kernels.RBFKernel(), means.ZeroMean()), 95)
+
+
+@pytest.mark.parametrize("seed", [10, 19, 20, 21, 39])
+def test_a_short_lengthscale_can_stand_in_for_the_noise(seed):
+    x = 10 * torch.rand(15, generator=torch.Generator().manual_seed(seed)).double()
+    problem = bvm.Problem(PlainGP(x, x.sin() + 0.4 * normals(15, seed=seed + 50), scaled(kernels.RBFKernel())).double())
+    found = bvm.profile(problem)
+    assert not found.interval.isnan().any()
+    assert found.open[0, 0] == (found.mle.log_likelihood - profiled(problem, 0, 1e-4) < LIMIT)
+
+
+def test_functions_that_are_awkward_to_differentiate():
+    result = sound_report().posterior
+    exact = bvm.derived(result, lambda values: values[NOISE]).standard_error.item()
+    for single in (
+        lambda values: torch.tensor(1 + float(values[NOISE])),
+        lambda values: np.float32(values[NOISE].item()),
+    ):
+        assert bvm.derived(result, single).standard_error.item() == pytest.approx(exact, rel=0.01)
+    assert bvm.derived(result, lambda values: values[NOISE] > 0.1).standard_error == math.inf
+    square = bvm.derived(result, lambda values: values[MEAN] ** 2)
+    assert square.wald_interval.mean().item() == pytest.approx(square.estimate.item())

@@ -10,7 +10,7 @@ from torch.distributions import MultivariateNormal
 
 import torchbvm as bvm
 from scripts.paper_model import paper_problem
-from tests.diagnostics.cases import unknown_mean
+from tests.diagnostics.cases import two_like_terms, unknown_mean
 from tests.inference.published import X, drawn, five_points, known_noise, normals
 from tests.model.oracles import assert_near, built
 from tests.zoo import F64, PlainGP, scaled
@@ -153,3 +153,15 @@ def test_a_flat_direction_is_not_identifiable():
 def test_bad_arguments(options, message):
     with pytest.raises(bvm.Error, match=message):
         run(five_points(), **options)
+
+
+def test_two_like_terms_are_not_identifiable():
+    found = run(two_like_terms(), sizes=[80])
+    assert found.conditions["identifiability"].holds is False
+    assert abs(found.b) < 1e-4
+
+
+def test_reml_has_the_eigenvalues_of_the_observations():
+    model = PlainGP(*drawn(20, 0.1), scaled(kernels.RBFKernel()))
+    found = run(bvm.Problem(model, likelihood="reml"), sizes=[40, 80], design=lambda n, _: torch.arange(n) / 5)
+    assert found.conditions["eigenvalues"].holds

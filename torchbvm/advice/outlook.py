@@ -28,9 +28,15 @@ def outlook(report: Report, seed: int) -> Outlook:
     size = same.rows * (4 if 4 * same.rows <= _CHEAP else 2)
     check_size(problem.live.model, len(problem.names), problem.device, size)
     denser = torch.cat([same.own[0], same.inputs(size - same.rows, [seed])[0].to(same.own[0])])
+    targets = problem.live.model.train_targets  # repeated only for their gaps
+    targets = torch.cat([targets] * (size // same.rows), -1 - problem.live.observations.multitask)
     now, *later = (
         information(each, theta).expected_covariance.diagonal().sqrt()
-        for each in (problem, problem.with_data((denser,)), problem.with_data(wider.inputs(size, [seed])))
+        for each in (
+            problem,
+            problem.with_data((denser,), targets),
+            problem.with_data(wider.inputs(size, [seed]), targets),
+        )
     )
     return Outlook(
         size,

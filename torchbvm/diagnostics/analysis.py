@@ -10,7 +10,7 @@ from torchbvm.diagnostics.report import Report, Row
 from torchbvm.diagnostics.wald import Wald
 from torchbvm.diagnostics.wording import findings
 from torchbvm.errors import ArgumentError, require_count
-from torchbvm.inference.information import Information, under_truth
+from torchbvm.inference.information import Information, beside_estimate
 from torchbvm.inference.mle import MLE
 from torchbvm.inference.posterior import Posterior, given_or_computed, problem_of
 from torchbvm.model.caveats import caveats
@@ -39,7 +39,7 @@ def diagnose(
     problem, given = problem_of(problem), problem
     if not (isinstance(deviation, int | float) and -len(problem.names) < deviation < math.inf):
         raise ArgumentError(f"deviation must be a number that keeps p + deviation positive, not {deviation!r}.")
-    central = None if truth is None else under_truth(problem, problem.expected_likelihood(truth))
+    central = None if truth is None else beside_estimate(problem, problem.expected_likelihood(truth))
     result = given_or_computed(problem, given, method, seed, progress)
     seen = select(assess(problem, result.points[None], result.converged, central, seed, deviation), 0)
     estimate = MLE.of(problem, seen.estimates)

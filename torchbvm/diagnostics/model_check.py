@@ -25,7 +25,7 @@ LEVEL = 0.01  # the chance that a right model fails
 FAULTS = {
     "tails": "some residuals are too large for a normal distribution",
     "spread": "the residuals are larger in some regions than in others",
-    "smoothness": "the data are rougher or smoother than the kernel says",
+    "smoothness": "the data are rougher or smoother than the model says",
 }
 
 _PASSED = "No misfit was found. That is no proof of the model: few data pass almost any check."
@@ -129,9 +129,10 @@ class _Residuals:
         squares = -closeness.clamp_min(1e-300).log()
         distance = squares.sqrt()
         self._finer = [(-exponent.clamp_max(40)).exp() for exponent in (distance, 3 * distance, 16 * squares)]
+        self._finer.append(_by_inputs(problem.positions(data)))  # since a linear kernel correlates everything alike
 
     def statistics(self, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """The statistics (B, S, 5), and the likelihood's gradient (B, S, p) up to constants."""
+        """The statistics (B, S, 6), and the likelihood's gradient (B, S, p) up to constants."""
 
         def total(values: Tensor) -> Tensor:
             return values.sum((1, 2, 3))
@@ -153,6 +154,16 @@ class _Residuals:
             for mean, covariance in self._derivatives
         ]
         return torch.stack([tails, spread, *finer], -1), torch.stack(scores, -1)
+
+
+def _by_inputs(positions: Tensor) -> Tensor:
+    """(B, b, n, d) to (B, b, n, n): a Matérn 1/2 kernel that reaches a few neighbours, without its diagonal."""
+    scaled = (positions / positions.std(-2, keepdim=True)).nan_to_num(0.0, 0.0, 0.0)
+    distances = torch.cdist(scaled, scaled, compute_mode="donot_use_mm_for_euclid_dist")
+    spacing = distances.where(distances > 0, math.inf).amin(-1).median(-1).values[..., None, None]
+    closeness = (distances / (-4 * spacing)).clamp_min_(-40).exp_()
+    closeness.diagonal(0, -2, -1).zero_()
+    return closeness
 
 
 def _unexplained(statistics: Tensor, scores: Tensor) -> Tensor:

@@ -115,7 +115,10 @@ def _words(name: str, symptom: Symptom, seen: Assessment, result: Posterior) -> 
             return (
                 f"The data do not look like draws from the fitted model (p = {p_value:.3f}): {worst_fault(p_values)}. "
                 "Every interval here assumes the model.",
-                "Look at report.check.residuals, and change the model. Or fit a richer one and pass it as truth=, "
+                "A limit that holds the estimate on a boundary, such as the least noise, can cause that. Loosen it, "
+                "or look at report.check.residuals and change the model."
+                if seen.symptoms["boundary"].severity
+                else "Look at report.check.residuals, and change the model. Or fit a richer one and pass it as truth=, "
                 "which shows what a wrong kernel does to the intervals.",
             )
         case "misspecified":

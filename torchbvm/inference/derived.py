@@ -28,7 +28,9 @@ class Derived:
     level: float
     estimate: Tensor  # at the MLE
     standard_error: Tensor  # by the delta method; infinite if it rests on a parameter that has none
-    wald_interval: Tensor  # symmetric in the logarithm, if the quantity is positive and the coordinates are "log"
+    wald_interval: (
+        Tensor  # symmetric in the logarithm, if it and its parameters are positive and the coordinates are "log"
+    )
     posterior_mean: Tensor
     mcse: Tensor
     posterior_interval: Tensor  # with equal tails
@@ -62,9 +64,12 @@ def derived(
     problem, given = problem_of(problem), problem
     found, central = information(problem), None if truth is None else regular_sandwich(problem, truth)
     # Differences, because autograd would silently miss whatever passes through a Python number.
-    steps = 1e-5 * problem.moves(problem.to_natural(found.theta))
-    near = _values(function, problem, found.theta + torch.cat([0 * steps[None], steps.diag(), -steps.diag()]))
-    estimate, gradient = near[0], torch.sub(*near[1:].chunk(2)) / (2 * steps)
+    # They are long enough for a function that works in float32.
+    steps = 2e-3 * problem.moves(problem.to_natural(found.theta)).minimum(100 * found.standard_error)
+    offsets = torch.cat([0 * steps[None], *(each * steps.diag() for each in (1, -1, 2, -2))])
+    near = _values(function, problem, found.theta + offsets)
+    above, below, far_above, far_below = near[1:].chunk(4)
+    estimate, gradient = near[0], (8 * (above - below) - (far_above - far_below)) / (12 * steps)
     if not estimate.isfinite():
         raise ArgumentError(f"The function gives {estimate} at the estimate. It must give a finite number there.")
     used = gradient != 0
@@ -77,8 +82,11 @@ def derived(
     points = replace(points, points=_values(function, problem, points.points)[:, None])
     if points.points.isnan().any():
         raise ArgumentError("The function gives NaN in part of the posterior. Make it defined wherever the prior is.")
+    if not used.any() and (points.points != estimate).any():  # flat at the estimate, as a threshold is
+        error = error + math.inf
     reach = scipy.special.ndtri((1 + level) / 2) * error * error.new_tensor([-1.0, 1.0])
-    in_logs = problem.coordinates.base == "log" and estimate > 0 and (points.points > 0).all()
+    positive = problem.live.parameters.positive[used].all() and estimate > 0 and (points.points >= 0).all()
+    in_logs = problem.coordinates.base == "log" and positive
     ends = estimate * (reach / estimate).exp() if in_logs and error.isfinite() else estimate + reach
     mass = points.probability_between(*ends[:, None]).value[0].where(error.isfinite(), math.nan)
     central_interval = points.quantile(ends.new_tensor([1 - level, 1 + level]) / 2)[:, 0]
@@ -98,9 +106,10 @@ def _values(function: Quantity, problem: Problem, theta: Tensor) -> Tensor:
 
     def one(natural: Tensor) -> Tensor:
         value = function(_Named(zip(problem.names, natural.unbind(), strict=True)))
-        if not (isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)):
-            raise ArgumentError(f"The function must give one number for each point, not {value!r:.80}.")
-        return torch.as_tensor(value, dtype=natural.dtype, device=natural.device).detach().reshape(())
+        try:
+            return torch.as_tensor(value, dtype=natural.dtype, device=natural.device).detach().view(())
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise ArgumentError(f"The function must give one number for each point, not {value!r:.80}.") from error
 
     if not callable(function):
         raise ArgumentError(

@@ -75,7 +75,7 @@ def information(problem: Any, theta: Any = None, truth: Any = None) -> Informati
     problem = as_problem(problem)
     averaged = None if truth is None else problem.expected_likelihood(truth)
     if theta is None:
-        return select(at_estimates(problem) if averaged is None else under_truth(problem, averaged), 0)
+        return select(at_estimates(problem) if averaged is None else beside_estimate(problem, averaged), 0)
     theta = problem.checked(theta).detach().clone()
     if theta.dim() != 1 or not problem.log_likelihood(theta).isfinite():
         raise ArgumentError(
@@ -96,11 +96,19 @@ def at_estimates(problem: Problem) -> Information:
     return at_maxima(problem, estimates(problem))
 
 
-def under_truth(problem: Problem, averaged: Likelihood) -> Information:
-    """At θ*. ``averaged`` has a data set for each of the problem's, or one for all."""
-    search = Search(problem, averaged)
+def under_truth(problem: Problem, averaged: Likelihood, near: Tensor | None = None) -> Information:
+    """At θ*. ``averaged`` has a data set for each of the problem's, or one for all.
+
+    Of equally good points, as when like terms swap roles, it takes the nearest to these natural values (p,).
+    """
+    search = Search(problem, averaged, near)
     found = finish(search, search.optima())
     return at_maxima(problem, select(found, averaged.data_sets.expand(problem.data_sets)), averaged)
+
+
+def beside_estimate(problem: Problem, averaged: Likelihood) -> Information:
+    """The same for one data set, with θ* labelled as its estimate is."""
+    return under_truth(problem, averaged, estimates(problem).summits.natural[0])
 
 
 def _at(problem: Problem, theta: Tensor, held: Tensor, inert: Tensor, averaged: Likelihood | None) -> Information:

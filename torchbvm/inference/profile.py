@@ -18,7 +18,7 @@ from torchbvm.text import interval, rounded, table
 
 _TOLERANCE = 2e-3  # in log likelihood, at an end: a thousandth of a standard error
 _CHEAP_ENTRIES = 200**2  # of the covariance
-_STEPS, _SECOND_OPINIONS = 40, 4
+_STEPS, _SECOND_OPINIONS, _OTHER_ENDS = 40, 6, 8
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,7 +54,7 @@ def profile(problem: Any, level: float = 0.95) -> Profile:
 
 
 def profile_around(estimate: MLE, level: float) -> Profile:
-    problem, priors = estimate.problem, estimate.problem.priors
+    problem = estimate.problem
     arms = _Arms(Search(problem, problem.natural_likelihood), estimate, scipy.special.chdtri(1, 1 - level) / 2)
     for _ in range(_SECOND_OPINIONS):
         arms.settle()
@@ -62,8 +62,9 @@ def profile_around(estimate: MLE, level: float) -> Profile:
             break
     ends = arms.search.space.to_natural(arms.ends)
     at_edge = arms.at_edge.view(2, -1)
-    edges = priors.constraints.where(priors.default, priors.support)  # a default box's own edges are arbitrary
-    return Profile(estimate, level, edges.where(at_edge, ends).where(arms.settled.view(2, -1), math.nan), at_edge)
+    return Profile(
+        estimate, level, problem.priors.limits.where(at_edge, ends).where(arms.settled.view(2, -1), math.nan), at_edge
+    )
 
 
 class _Arms:
@@ -121,6 +122,7 @@ class _Arms:
         onward = (
             (near * aim / root).nan_to_num(0.0).minimum(2.5 * near + self._first).where(root > 0, near + self._first)
         )
+        onward = onward.maximum((1.5 * near).where(self._streak >= 3, 0.0))  # the profile may level off
         share = ((aim - root) / (self._outside_root - root)).where(
             self._outside_root.isfinite() & (self._streak.abs() < 3), 0.5
         )
@@ -140,9 +142,12 @@ class _Arms:
 
     def reconsider(self) -> bool:
         """Whether other starts fit better at some end, whose search then goes on."""
-        if not len(self._others):
+        # Another parameter's end may lie on a plateau that reaches further in this one too.
+        telling = self.at_edge | (self.search.likelihood.entries <= _CHEAP_ENTRIES)
+        ends = self._inside[telling][self.at_edge[telling].long().argsort(descending=True, stable=True)[:_OTHER_ENDS]]
+        if not len(others := torch.cat([self._others, ends])):
             return False
-        starts = self._others.where(~self._held[:, None], self._inside[:, None])
+        starts = others.where(~self._held[:, None], self._inside[:, None])
         x, roots = self._maximised(starts, ~self.at_edge)
         better = roots.square() < self._inside_root.square() - 4 * _TOLERANCE
         self._move_in(better, x, roots)

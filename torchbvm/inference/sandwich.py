@@ -51,14 +51,14 @@ def regular_sandwich(problem: Any, truth: Any) -> Information:
 
 
 def adjusted(points: WeightedPoints, central: Information) -> WeightedPoints:
-    """The points, stretched about their mean. Those that then break a constraint lose their weight.
+    """The points, stretched about their mean. Those that then leave a constraint or a prior's range lose their weight.
 
     Where θ* has no sandwich they all do.
     """
     stretch, problem = _stretch(central), central.problem
     mean = points.means[0].unsqueeze(-2)
     moved = mean + (points.points - mean) @ stretch.mT
-    natural, (lower, upper) = problem.to_natural(moved), problem.priors.constraints
+    natural, (lower, upper) = problem.to_natural(moved), problem.priors.limits
     allowed = ((natural >= lower) & (natural <= upper)).all(-1)
     return replace(
         points,

@@ -22,12 +22,13 @@ _KEPT = 16
 class Search:
     """A likelihood of natural values, seen in log-where-positive units inside the problem's search box."""
 
-    def __init__(self, problem: Problem, likelihood: Likelihood) -> None:
+    def __init__(self, problem: Problem, likelihood: Likelihood, near: Tensor | None = None) -> None:
+        """``near`` (p,) is a start, and decides ties. By default it is the model's own values."""
         self.problem, self.space = problem, problem.scales.search_space
         self.likelihood = likelihood.composed(self.space.to_natural)
         lower, upper = self.space.from_natural(problem.priors.search_box)
         self.region = Region(lower, upper, problem.scales.step.minimum(0.5 * (upper - lower)))
-        self.current = self._inside(problem.live.parameters.current)
+        self.current = self._inside(problem.live.parameters.current if near is None else near)
 
     def select(self, rows: Tensor) -> "Search":
         """Of these data sets only."""

@@ -79,8 +79,8 @@ class Contrasts:
         return flat.view(self._copies, *self._shape[:2]).movedim(0, -1)
 
     def kept(self, values: Tensor) -> Tensor:
-        """The reverse, for values (b, n) that the columns share: (1, N - k)."""
-        return values.flatten().repeat(self._copies)[None, self._rows]
+        """The reverse, for values (b, n, ...) that the columns share: (1, N - k, ...)."""
+        return torch.cat([values.flatten(0, 1)] * self._copies)[None, self._rows]
 
     def detrended(self, columns: Tensor) -> Tensor:
         """Targets (b, n, k), as they would be if the model's own coefficients fitted them best."""
@@ -97,6 +97,12 @@ class Contrasts:
         covariance = torch.linalg.inv_ex(curvature[0]).inverse
         point[self._indices] += covariance @ gradient[0]
         return point, Coefficients(self.names, point[self._indices], covariance)
+
+    def drawn(self, natural: Tensor, generator: torch.Generator) -> Tensor:
+        """The same, with the coefficients drawn from their posterior."""
+        point, fit = self.completed(natural)
+        normal = torch.randn(len(self.names), generator=generator, dtype=torch.float64, device="cpu").to(point)
+        return point.index_add(0, self._indices, torch.linalg.cholesky(fit.covariance) @ normal)
 
     def _applied(self, values: Tensor) -> Tensor:
         """(..., N, m) to (..., N - k, m)."""

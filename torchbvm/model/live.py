@@ -33,7 +33,7 @@ class LiveModel:
         received = substitutes.install(self.model)
         # Some kernels draw random features on first use.
         with borrowed_generator(0, self.device), self.holding(self.parameters.current):
-            marginal = _checked_marginal(self.model, self.model.train_inputs)
+            marginal = checked_marginal(self.model, self.model.train_inputs)
             _require_independent(marginal, model)
             self.observations = Observations(self.model.train_targets.double(), marginal)
             self.kernel_inputs = dict(received)
@@ -67,24 +67,31 @@ class LiveModel:
     @contextlib.contextmanager
     def holding(self, natural: Tensor) -> Iterator[None]:
         """Inside, the model has these values (p,) and can be called."""
-        with _exact_settings(self.device) as caught, self.parameters.loaded(natural):
+        with exact_settings(self.device) as caught, self.parameters.loaded(natural):
             yield
             self.jittered |= any(issubclass(item.category, NumericalWarning) for item in caught)
 
 
 def marginal_of(model: Any, device: torch.device) -> Callable[[tuple[Tensor, ...]], MultivariateNormal]:
     """The distribution, noise included, that another model gives to targets at inputs shaped like its own."""
-    private = _prepared_copy(model, device)
-    substitutes.install(private)
+    private = ready_copy(model, device)
 
     @torch.no_grad()
     def marginal(inputs: tuple[Tensor, ...]) -> MultivariateNormal:
-        with _exact_settings(device), _trained_on(private, inputs):
-            return _checked_marginal(private, inputs)
+        with exact_settings(device), _trained_on(private, inputs):
+            return checked_marginal(private, inputs)
 
-    with borrowed_generator(0, device):  # some kernels draw random features on first use
-        marginal(private.train_inputs)
     return marginal
+
+
+@torch.no_grad()
+def ready_copy(model: Any, device: torch.device) -> Any:
+    """An exact one in float64 and train mode, to be called under `exact_settings`."""
+    private = _prepared_copy(model, device)
+    substitutes.install(private)
+    with borrowed_generator(0, device), exact_settings(device):  # some kernels draw random features on first use
+        checked_marginal(private, private.train_inputs)
+    return private
 
 
 @contextlib.contextmanager
@@ -97,7 +104,7 @@ def _trained_on(model: Any, inputs: tuple[Tensor, ...]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _exact_settings(device: torch.device) -> Iterator[list[warnings.WarningMessage]]:
+def exact_settings(device: torch.device) -> Iterator[list[warnings.WarningMessage]]:
     """Makes GPyTorch exact, eager and twice differentiable. Yields the warnings that it gives meanwhile."""
     with GLOBAL_STATE, contextlib.ExitStack() as stack:
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
@@ -146,7 +153,7 @@ def _require_independent(marginal: MultivariateNormal, original: Any) -> None:
             )
 
 
-def _checked_marginal(model: Any, inputs: tuple[Tensor, ...]) -> MultivariateNormal:
+def checked_marginal(model: Any, inputs: tuple[Tensor, ...]) -> MultivariateNormal:
     shapes = ", ".join(str(tuple(x.shape)) for x in inputs)
     try:
         marginal = _marginal(model, inputs)

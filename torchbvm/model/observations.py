@@ -54,6 +54,18 @@ class Observations:
         """(b, n): 1 for an observed target, and 0 for a gap."""
         return self.without_gaps(torch.ones_like(self.columns))[..., 0]
 
+    def positions(self, inputs: Tensor) -> Tensor:
+        """Inputs (D, ..., rows, d) as those of each observation, (D, b, n, d). Zeros if the rows are not the targets'."""
+        numbered = torch.arange(inputs.shape[1:-1].numel(), dtype=torch.float64, device=inputs.device).view(
+            inputs.shape[1:-1]
+        )
+        numbered = numbered.unsqueeze(-1) if self.multitask else numbered
+        fits = numbered.dim() <= len(self.shape) and all(
+            a in (1, b) for a, b in zip(numbered.shape[::-1], self.shape[::-1], strict=False)
+        )
+        rows = self.as_columns(numbered.expand(self.shape)) if fits else torch.zeros_like(self.columns)
+        return inputs.flatten(1, -2).double()[:, rows[..., 0].long()]
+
     def without_gaps(self, columns: Tensor) -> Tensor:
         """Simulated columns (..., b, n, k), with the zeros that stand for missing targets."""
         return columns if self._present is None else columns * self._present[..., None]

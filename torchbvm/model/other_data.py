@@ -13,6 +13,8 @@ def on_inputs(original: Any, inputs: tuple[Tensor, ...]) -> Any:
     """A copy of the model in train mode, with these training inputs. Its targets are still the old ones."""
     model = isolated_copy(original).train()  # first, because BoTorch swaps its untransformed inputs back in here
     own, model.train_inputs = model.train_inputs, inputs
+    if own and not same_inputs(own, inputs):
+        _keep_input_scales(model, own[0])
     noise = getattr(model.likelihood, "noise_covar", None)
     if not isinstance(noise, FixedGaussianNoise):
         return model
@@ -24,6 +26,14 @@ def on_inputs(original: Any, inputs: tuple[Tensor, ...]) -> Any:
             "inputs, by leaving out any sizes= and design=, or give it one noise for all points."
         )
     return model
+
+
+def _keep_input_scales(model: Any, own: Tensor) -> None:
+    """BoTorch's ``Normalize`` would learn new bounds, and so shrink a wider design back into the unit cube."""
+    if learning := [module for module in model.modules() if getattr(module, "learn_coefficients", False)]:
+        model.transform_inputs(own)
+        for module in learning:
+            module.learn_coefficients = False
 
 
 def same_inputs(first: tuple[Tensor, ...], second: tuple[Tensor, ...]) -> bool:

@@ -79,6 +79,11 @@ class Priors:
         self._any_flat = bool(self.flat.any())
         self._log_normaliser, self.normalised = self._normaliser()
 
+    @property
+    def limits(self) -> Tensor:
+        """(2, p): Θ without the default box, whose edges are arbitrary."""
+        return self.constraints.where(self.default, self.support)
+
     def log_density(self, natural: Tensor) -> Tensor:
         """(B, p) to (B,): the density of the natural values, for points of Θ."""
         total = self._log_normaliser.expand(len(natural))

@@ -89,6 +89,7 @@ class Problem:
         self.full_likelihood = Likelihood(moments, columns[None], columns.shape[-1])
         self.scales, self.priors = scales, self._probed(scales, columns)
         self.natural_likelihood = self.restricted(self.full_likelihood)
+        self.designs = live.model.train_inputs[0][None]
         self.memory: dict[str, Any] = {}  # results that depend on nothing but the problem, for each data set
 
     def log_likelihood(self, theta: Tensor) -> Tensor:
@@ -165,6 +166,11 @@ class Problem:
             raise ArgumentError('mean_coefficients takes one point, of a linear mean under likelihood="reml".')
         return self.contrasts.completed(self.to_natural(theta).detach())[1]
 
+    def whole_draws(self, theta: Tensor, generator: torch.Generator) -> Tensor:
+        """Draws (k, p) as natural values. Under REML those are the `Contrasts.free` problem's, with drawn coefficients."""
+        natural = self.to_natural(theta)
+        return torch.stack([self.contrasts.drawn(point, generator) for point in natural]) if self.contrasts else natural
+
     def restricted[Whole: (Likelihood, Law)](self, whole: Whole) -> Whole:
         """What the problem's likelihood sees of something that describes all the observations."""
         if not self.contrasts:
@@ -176,6 +182,11 @@ class Problem:
         """(b, n): 1 for each of the likelihood's observations, and 0 where it has a gap."""
         present = self.live.observations.present
         return self.contrasts.kept(present) if self.contrasts else present
+
+    def positions(self, data: Tensor) -> Tensor:
+        """(B, b, n, d): the input of each of the likelihood's observations in these data sets, or (1, ...) in all."""
+        positions = self.live.observations.positions(self.designs if len(self.designs) == 1 else self.designs[data])
+        return self.contrasts.kept(positions[0])[None] if self.contrasts else positions
 
     def as_targets(self, values: Tensor) -> Tensor:
         """One value for each of the likelihood's observations (b, n, k), shaped like the targets."""
@@ -202,17 +213,24 @@ class Problem:
         coordinates, prior, fixed, likelihood, _ = self._options
         return Problem(model, coordinates, prior, fixed, likelihood, self.device)
 
-    # A study's problems have many data sets, which only the likelihood and the memory know of.
+    # A study's problems have many data sets, which only the likelihood, the designs and the memory know of.
 
     @property
     def data_sets(self) -> int:
         return len(self.natural_likelihood.columns)
 
-    def with_likelihood(self, likelihood: Likelihood) -> "Problem":
-        return self._replaced(natural_likelihood=likelihood, memory={})
+    def with_likelihood(self, likelihood: Likelihood, designs: Tensor | None = None) -> "Problem":
+        """``designs`` (D, ..., rows, d) are the data sets' inputs, if they differ."""
+        return self._replaced(
+            natural_likelihood=likelihood, designs=self.designs if designs is None else designs, memory={}
+        )
 
     def select(self, rows: Tensor) -> "Problem":
-        return self._replaced(natural_likelihood=self.natural_likelihood.select(rows), memory=select(self.memory, rows))
+        likelihood, designs = (
+            self.natural_likelihood.select(rows),
+            self.designs[rows if len(self.designs) > 1 else slice(1)],
+        )
+        return self._replaced(natural_likelihood=likelihood, designs=designs, memory=select(self.memory, rows))
 
     def scaled_to(self, columns: Tensor) -> "Problem":
         """With the default boxes and starting points that suit these targets (b, n, k)."""

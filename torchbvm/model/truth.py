@@ -13,6 +13,8 @@ from torchbvm.errors import ArgumentError
 from torchbvm.model.live import LiveModel, marginal_of
 from torchbvm.model.many_designs import ManyDesigns
 from torchbvm.model.other_data import on_inputs
+from torchbvm.model.outcomes import outcome_scale, same_outcome_units
+from torchbvm.model.private_copy import convert, isolated_copy
 from torchbvm.model.recorder import Unrecordable
 from torchbvm.model.substitutes import dense_covariance
 
@@ -39,7 +41,9 @@ class Truth:
 
     def __init__(self, truth: Any, live: LiveModel) -> None:
         self._observations, self._inputs, self._device = live.observations, live.model.train_inputs, live.device
+        self._units: tuple[Tensor, Tensor] | None = None
         if isinstance(truth, gpytorch.models.ExactGP):
+            self._units = _conversion(truth, live)
             self._marginal = marginal_of(on_inputs(truth, self._inputs), live.device)
         elif isinstance(truth, MultivariateNormal):
             self._marginal = lambda _: truth
@@ -75,6 +79,9 @@ class Truth:
             )
         mean = truth.mean.detach().to(self._device, torch.float64)
         covariance = dense_covariance(truth).to(mean)
+        if self._units is not None:
+            offset, factor = self._units
+            mean, covariance = offset + factor * mean, factor[..., None].square() * covariance
         if multitask:
             interleaved = vars(truth)["_interleaved"]
             numbered = torch.arange(covariance.shape[-1], device=self._device)
@@ -84,6 +91,19 @@ class Truth:
         if observations.shared and covariance.shape[:-2].numel() > 1:
             raise ArgumentError("The target vectors share one covariance in the model, so give the truth only one too.")
         return observations.as_columns(mean), observations.as_blocks(covariance)
+
+
+def _conversion(truth: Any, live: LiveModel) -> tuple[Tensor, Tensor] | None:
+    """The offset and factor from the truth's targets to the model's, each (1,) or (outputs, 1), if they differ."""
+    if same_outcome_units(truth, live.model):
+        return None
+    if live.observations.multitask:
+        raise ArgumentError("The model and the truth have different outcome transforms. Give both the same one.")
+    private, inputs = isolated_copy(truth), live.model.train_inputs[0]
+    convert(private, live.device)
+    (theirs, their_factor), (ours, our_factor) = (outcome_scale(model, inputs) for model in (private, live.model))
+    offset, factor = (theirs - ours) / our_factor, their_factor / our_factor
+    return offset[:, None].squeeze(0), factor[:, None].squeeze(0)
 
 
 def require_model_as_truth(truth: Any) -> None:

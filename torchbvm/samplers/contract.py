@@ -31,9 +31,9 @@ class Target(abc.ABC):
     @abc.abstractmethod
     def evaluate(self, u: Tensor, data: Tensor) -> Evaluation: ...
 
-    @abc.abstractmethod
     def value_and_gradient(self, u: Tensor, data: Tensor) -> tuple[Tensor, Tensor]:
         """For points (D, p): the log density, and its gradient, which is meaningless where that is -inf."""
+        raise TypeError("This density has no gradient, so Hamiltonian chains cannot sample it.")
 
     @property
     def dimension(self) -> int:

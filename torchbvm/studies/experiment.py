@@ -75,7 +75,7 @@ class Experiment:
         columns = drawn(problem, (lambda rows: select(law, rows)) if law else source, entropies, designs is None)
         likelihood = problem.restricted(Likelihood(moments, columns, columns.shape[-1], designs is None))
         averaged = replace(likelihood, columns=problem.restricted(law).columns()) if law else None
-        return Batch(problem.with_likelihood(likelihood), averaged)
+        return Batch(problem.with_likelihood(likelihood, designs[0] if designs else None), averaged)
 
     def entropy(self, purpose: int, size: int, index: int) -> list[int]:
         return [self.seed, purpose, size, index]

@@ -11,19 +11,21 @@ from torch import Tensor
 from torchbvm.diagnostics.assessment import DEVIATION
 from torchbvm.errors import ArgumentError, require_count
 from torchbvm.inference.mle import mle
+from torchbvm.inference.search import likelihood_optima
 from torchbvm.model.checks import check_memory, check_size
 from torchbvm.model.designs import Design, Rule, checked_sizes
 from torchbvm.model.problem import Problem, as_problem
 from torchbvm.model.truth import Law, Truth, require_model_as_truth
-from torchbvm.numerics.isolation import autograd_available, new_generator
+from torchbvm.numerics.isolation import autograd_available
 from torchbvm.numerics.progress import progress_bar
 from torchbvm.numerics.stacks import mapped
 from torchbvm.theory.conditions import Assumptions
 from torchbvm.theory.constants import constants
 from torchbvm.theory.matrices import derivative_norms, eigenvalue_bounds
-from torchbvm.theory.setting import Setting, examined_box, spread_over, thinned
+from torchbvm.theory.setting import Observed, Setting, examined_box, spread_over
 
 _POINTS = 16  # of Θ
+_RIVALS, _RIVAL = 4, 8.0  # other maxima for the real data to climb from, and how much lower they may be
 
 
 @autograd_available()
@@ -83,32 +85,34 @@ def assumptions(
 
 
 def _settings(problem: Problem, truth: Any, layout: Design, sizes: Iterable[int], seed: int) -> Iterator[Setting]:
-    fitted = mle(problem).natural if truth is None else None
+    fitted, optima = mle(problem).natural, likelihood_optima(problem)
+    rivals = optima.x[0, optima.value[0] > optima.value[0, 0] - _RIVAL][:_RIVALS]
+    starts = torch.cat([fitted[None], problem.scales.search_space.to_natural(rivals)])
 
-    def law_for(each: Problem) -> Law:
-        if fitted is None:
-            return each.restricted(Truth(truth, each.live).law())
-        with torch.no_grad():
-            mean, covariance = each.natural_likelihood.moments(fitted[None])
-        return Law(mean[..., None].expand_as(each.natural_likelihood.columns), covariance)
-
-    order = torch.randperm(problem.present.shape[1], generator=new_generator(seed), device="cpu").to(problem.device)
-    whole = None if layout.rule else law_for(problem)
-    for size in sizes:
-        if whole is None:
-            other = problem.with_data(layout.inputs(size, [seed, size]))
-            yield Setting.of(problem, other.natural_likelihood, law_for(other), other.present, fitted)
+    @torch.no_grad()
+    def observed(each: Problem) -> tuple[Observed, Observed]:
+        full = each.full_likelihood
+        if truth is None:
+            mean, covariance = full.moments(fitted[None])
+            law = Law(mean[..., None].expand_as(full.columns), covariance)
         else:
-            rows = order[:size].sort().values
-            yield Setting.of(
-                problem, *thinned(problem.natural_likelihood, whole, rows), problem.present[:, rows], fitted
-            )
+            law = Truth(truth, each.live).law()
+        seen = Observed(each.natural_likelihood, each.restricted(law), each.present)
+        return seen, Observed(full, law, each.live.observations.present)
+
+    own = None if layout.rule else observed(problem)
+    for size in sizes:
+        if own is None:
+            seen, whole = observed(problem.with_data(layout.inputs(size, [seed, size])))
+        else:
+            seen, whole = (each.thinned(size / problem.present.shape[1], seed) for each in own)
+        yield Setting.of(problem, seen, whole, starts, search_widely=truth is not None)
 
 
 def _measured(setting: Setting, box: Tensor, radius: float, g: float | None) -> dict[str, Tensor]:
     points, found = spread_over(setting.problem, box, _POINTS), setting.information
     both = torch.stack([found.expected, found.score_covariance]).nan_to_num(0.0, 0.0, 0.0)
-    least = torch.linalg.eigvalsh(both)[:, 0].clamp_min(0) / (setting.present.sum() * setting.averaged.replicates)
+    least = torch.linalg.eigvalsh(both)[:, 0].clamp_min(0) / setting.observations
     flat = found.determined.in_flat_direction
     return {
         "theta": found.theta,

@@ -15,6 +15,7 @@ from torchbvm.text import listed, numbered, paragraph, rounded, table
 
 _STEADY, _DRIFTING = 0.25, 0.5  # powers of n: below the first a quantity counts as bounded, and above the second not
 _SLOWING = 0.2  # a fall in that power from one step to the next
+_TIE = 5e-3  # in log likelihood
 _ANSWERS = {True: "holds", False: "fails", None: "could not tell"}
 
 
@@ -117,9 +118,9 @@ class Assumptions:
             return Condition(False, f"the likelihood is flat in a direction of {names}. Hold one with fixed=")
         if not math.isfinite(separation):
             return Condition(None, "θ* is not regular" if math.isnan(separation) else "no point of Θ lies outside Θ0")
-        return Condition(
-            separation > 1e-3, f"outside Θ0, the expected log likelihood is at least {separation:.2g} lower"
-        )
+        if separation < _TIE:
+            return Condition(False, "a point outside Θ0 is as good as θ*, as when two like terms swap roles")
+        return Condition(True, f"outside Θ0, the expected log likelihood is at least {separation:.2g} lower")
 
     def _locality(self) -> Condition:
         omega, delta = float(self.omega[-1]), float(self.delta[-1])

@@ -44,10 +44,8 @@ def constants(setting: Setting, box: Tensor, points: Tensor, radius: float, g: f
     room = ((torch.where(rays > 0, upper, lower) - centre) / rays).abs().nan_to_num(math.inf).amin(1)
     lengths = torch.stack([share * room.clamp_max(1) for share in (1.0, 0.6, 0.25)] + [room], 1)
     along = centre + lengths[..., None] * rays[:, None]
-    rivals = setting.found.other_thetas[
-        ((setting.found.other_thetas >= lower) & (setting.found.other_thetas <= upper)).all(1)
-    ]
-    theta = torch.cat([along.flatten(0, 1), points, rivals]).clamp(lower, upper)
+    # Another maximum counts wherever it lies in the parameter space.
+    theta = torch.cat([along.flatten(0, 1).clamp(lower, upper), points, setting.maxima])
     offsets, falls = theta - centre, setting.averaged.value(centre[None]) - setting.averaged.value(theta)
     squares = (offsets @ factor).square().sum(1)
     inside, outside = (
@@ -57,9 +55,8 @@ def constants(setting: Setting, box: Tensor, points: Tensor, radius: float, g: f
     curvature_errors = (2 * falls / ((offsets @ found.expected) * offsets).sum(1) - 1).abs().where(inside, 0.0)
 
     # The score changes most where the expected log likelihood is least like a parabola.
-    costly = theta[
-        curvature_errors.where(squares >= 0.5 * squares.where(inside, 0.0).max(), 0.0).topk(_COSTLY_POINTS).indices
-    ]
+    far = squares >= 0.5 * squares.where(inside, 0.0).max()
+    costly = theta[curvature_errors.where(far, 0.0).where(inside | ~outside, -1.0).topk(_COSTLY_POINTS).indices]
     return {
         "a_squared": torch.linalg.eigvalsh(factor.T @ found.expected_covariance @ factor).max(),
         "delta": curvature_errors.max(),

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchbvm.numerics.differences import derivative
+from torchbvm.numerics.likelihood import Model
 from torchbvm.theory.setting import Setting
 
 _TRIED, _FOLLOWED = 20, 2  # derivatives of each order: those measured at θ*, and of those the largest, over Θ
@@ -21,7 +22,7 @@ def eigenvalue_bounds(setting: Setting, points: Tensor) -> dict[str, Tensor]:
         if not covariance.isfinite().all():
             return covariance.new_tensor([0.0, math.inf])
         # A gap takes a real observation's variance, which lies between the extremes.
-        variances, real = covariance.diagonal(0, -2, -1), setting.present.bool()
+        variances, real = covariance.diagonal(0, -2, -1), setting.whole.present.bool()
         values = torch.linalg.eigvalsh(
             covariance.diagonal_scatter(variances.where(real, variances[real][0]), 0, -2, -1)
         )
@@ -29,7 +30,7 @@ def eigenvalue_bounds(setting: Setting, points: Tensor) -> dict[str, Tensor]:
 
     each = torch.stack([extremes(_covariance(setting, theta)) for theta in (setting.found.theta, *points)])
     return {
-        "truth_eigenvalues": extremes(setting.truth.covariance),
+        "truth_eigenvalues": extremes(setting.whole.truth.covariance[0]),
         "central_eigenvalues": each[0],
         "eigenvalues": torch.stack([each[:, 0].min(), each[:, 1].max()]),
     }
@@ -69,9 +70,13 @@ def _raised(largest: Tensor, matrices: Tensor) -> tuple[float, Tensor]:
     return bound, largest.maximum(torch.linalg.eigvalsh(matrices).abs().max()) if bound > largest else largest
 
 
+def _moments(setting: Setting) -> Model:
+    return setting.whole.likelihood.composed(setting.problem.coordinates.to_natural).moments
+
+
 def _covariance(setting: Setting, theta: Tensor) -> Tensor:
-    return setting.averaged.moments(theta[None]).covariance[0].detach()
+    return _moments(setting)(theta[None]).covariance[0].detach()
 
 
 def _derivative(setting: Setting, theta: Tensor, axes: tuple[int, ...]) -> Tensor:
-    return derivative(setting.averaged.moments, theta[None], setting.moves(theta[None]), axes).covariance[0]
+    return derivative(_moments(setting), theta[None], setting.moves(theta[None]), axes).covariance[0]

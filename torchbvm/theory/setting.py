@@ -12,32 +12,58 @@ from torchbvm.inference.search import Search, climb
 from torchbvm.model.problem import Problem
 from torchbvm.model.truth import Law
 from torchbvm.numerics.gaussian import Moments
+from torchbvm.numerics.isolation import new_generator
 from torchbvm.numerics.likelihood import Likelihood
 from torchbvm.numerics.sobol import fixed_points
 from torchbvm.numerics.stacks import select
 
 
+class Observed(NamedTuple):
+    """Some observations, as the model and the truth describe them."""
+
+    likelihood: Likelihood  # of natural values; only its moments matter
+    truth: Law
+    present: Tensor  # (b, n): 1 for an observation, and 0 for a gap
+
+    def thinned(self, share: float, seed: int) -> "Observed":
+        """A smaller share gives a subset of a larger one's."""
+        like, count = self.likelihood, self.present.shape[1]
+        if share == 1:
+            return self
+        order = torch.randperm(count, generator=new_generator(seed), device="cpu")
+        rows = order[: round(share * count)].sort().values.to(self.present.device)
+
+        def cut[Pair: (Moments, Law)](pair: Pair) -> Pair:
+            return type(pair)(pair.mean[:, :, rows], pair.covariance.index_select(2, rows).index_select(3, rows))
+
+        fewer = replace(like, moments=lambda x, data=None: cut(like.moments(x, data)), columns=like.columns[:, :, rows])
+        return Observed(fewer, cut(self.truth), self.present[:, rows])
+
+
 class Setting(NamedTuple):
     problem: Problem  # for its parameters and coordinates
     averaged: Likelihood  # the expected log likelihood, of theta
-    truth: Law  # without the axis of designs, as is the rest
-    present: Tensor  # (b, n): 1 for an observation, and 0 for a gap
-    found: Estimates  # θ*, and any lower maxima
+    observations: Tensor
+    whole: Observed  # under REML, before the contrasts, whose own eigenvalues are arbitrary
+    maxima: Tensor  # (K, p), roughly: all that were found, θ* and any twins of it included
+    found: Estimates  # θ*, without the axis of data sets
     information: Information
 
     @staticmethod
-    def of(problem: Problem, like: Likelihood, truth: Law, present: Tensor, start: Tensor | None) -> "Setting":
-        """``like`` gives the model's moments. ``start`` is θ* in natural units, where that is known."""
-        averaged = replace(like, columns=truth.columns())
-        problem = problem.with_likelihood(replace(like, columns=truth.mean.expand_as(like.columns)))
-        search = Search(problem, averaged)
-        if start is None:
-            optima = search.optima()
-        else:
-            optima = climb(search.objective, search.space.from_natural(start)[None, None], search.region)
-        found = finish(search, optima)
+    def of(problem: Problem, seen: Observed, whole: Observed, starts: Tensor, search_widely: bool) -> "Setting":
+        """``starts`` (K, p) are maxima for the real data in natural units, the estimate first."""
+        like = seen.likelihood
+        averaged = replace(like, columns=seen.truth.columns())
+        problem = problem.with_likelihood(replace(like, columns=seen.truth.mean.expand_as(like.columns)))
+        search = Search(problem, averaged, starts[0])
+        known = search.optima() if search_widely else None
+        optima = climb(search.objective, search.space.from_natural(starts)[None], search.region, known)
+        maxima, found = problem.from_natural(search.space.to_natural(optima.x[0])), finish(search, optima)
         central = select((found, at_maxima(problem, found, averaged)), 0)
-        return Setting(problem, averaged.composed(problem.coordinates.to_natural), select(truth, 0), present, *central)
+        observations = seen.present.sum() * like.replicates
+        return Setting(
+            problem, averaged.composed(problem.coordinates.to_natural), observations, whole, maxima, *central
+        )
 
     @property
     def regular(self) -> bool:
@@ -46,18 +72,6 @@ class Setting(NamedTuple):
 
     def moves(self, theta: Tensor) -> Tensor:
         return self.problem.moves(self.problem.to_natural(theta))
-
-
-def thinned(like: Likelihood, truth: Law, rows: Tensor) -> tuple[Likelihood, Law]:
-    """Both, for these observations of each block."""
-
-    def cut[Pair: (Moments, Law)](pair: Pair) -> Pair:
-        return type(pair)(pair.mean.index_select(2, rows), pair.covariance.index_select(2, rows).index_select(3, rows))
-
-    if len(rows) == like.columns.shape[2]:
-        return like, truth
-    fewer = replace(like, moments=lambda x, data=None: cut(like.moments(x, data)), columns=like.columns[:, :, rows])
-    return fewer, cut(truth)
 
 
 def examined_box(setting: Setting, radius: float) -> Tensor:

@@ -1,0 +1,42 @@
+"""Conditioning a Gaussian on n observations. What is predicted differs only in its covariance with them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchbvm.errors import ArgumentError
+
+EPSILON = torch.finfo(torch.float64).eps
+_MOST_JITTER = 1e-6
+
+
+class Conditioning(NamedTuple):
+    factor: Tensor  # (..., n, n), of the observations' covariance with its jitter
+    jitter: float  # as a share of each variance
+
+    @staticmethod
+    def of(covariance: Tensor) -> "Conditioning":
+        """With the least jitter that lifts every pivot above the rounding error: none, if it can."""
+        variances, jitter, rounding = covariance.diagonal(0, -2, -1), 0.0, EPSILON * covariance.shape[-1]
+        while jitter <= _MOST_JITTER:
+            factor, failed = torch.linalg.cholesky_ex(covariance + (jitter * variances).diag_embed())
+            if not failed.any() and (factor.diagonal(0, -2, -1).square() > rounding * variances).all():
+                return Conditioning(factor, jitter)
+            jitter = 10 * max(jitter, rounding)
+        raise ArgumentError(
+            "The covariance of the observations is not positive definite. Check that the kernel is valid in this "
+            "dimension, and that it gives each observation some variance."
+        )
+
+    def whitened(self, columns: Tensor) -> Tensor:
+        """(..., n, m)"""
+        return torch.linalg.solve_triangular(self.factor, columns, upper=False)
+
+    def weights(self, cross: Tensor) -> Tensor:
+        """(..., n, m): what each prediction takes from each observation."""
+        return torch.linalg.solve_triangular(self.factor.mT, self.whitened(cross), upper=True)
+
+    def remaining(self, variances: Tensor, cross: Tensor) -> Tensor:
+        """(..., m): what is left of these prior variances."""
+        return (variances - self.whitened(cross).square().sum(-2)).clamp_min(0)

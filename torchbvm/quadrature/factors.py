@@ -1,0 +1,146 @@
+"""Kernels on some of the columns, with their integrals and derivatives in closed form."""
+
+import abc
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torchbvm.errors import ArgumentError
+from torchbvm.kernels.matern import half_integer_coefficients
+from torchbvm.numerics.batching import in_chunks
+from torchbvm.numerics.gamma_rule import gamma_nodes, gamma_weights
+from torchbvm.quadrature.measures import Smooth, Uniform
+
+_MARGIN = 0.2  # of smoothness beyond a derivative's order, below which the mixture's sharpest terms overflow
+
+
+@dataclass(frozen=True)
+class Factor(abc.ABC):
+    """Methods take the measure and the points (n, k) of its own k ``columns``."""
+
+    columns: tuple[int, ...]
+
+    def serves(self, measure: Smooth) -> bool:
+        return True
+
+    @abc.abstractmethod
+    def mean(self, measure: Smooth, x: Tensor) -> Tensor:
+        """(..., n)"""
+
+    @abc.abstractmethod
+    def total(self, measure: Smooth) -> Tensor:
+        """(...)"""
+
+
+@dataclass(frozen=True)
+class Radial(Factor):
+    """An RBF kernel, or a mixture of them over a gamma variable G of this ``shape``.
+
+    The squared distance is multiplied by shape / G for a Matérn kernel, and by G / shape for a rational quadratic.
+    """
+
+    lengthscale: Tensor  # (..., k)
+    shape: float = math.inf
+    matern: bool = False
+
+    def mean(self, measure: Smooth, x: Tensor) -> Tensor:
+        if isinstance(measure, Uniform) and self._is_elementary and not x.requires_grad:
+            rate = math.sqrt(2 * self.shape) / self.lengthscale
+            ends = (rate * (measure.upper - x[:, 0]), rate * (x[:, 0] - measure.lower))
+            return torch.add(*(u.sign() * self._moment(u.abs(), 0) for u in ends)) / (rate * measure.width)
+        sharpness, weights = self._mixture(0, x.device)
+
+        def some(x: Tensor) -> Tensor:
+            return (weights @ measure.rbf_mean(x, self.lengthscale, sharpness)).movedim(-1, 0)
+
+        return in_chunks(some, x, entries=len(weights) * self.lengthscale.numel(), threads=False).movedim(0, -1)
+
+    def total(self, measure: Smooth) -> Tensor:
+        if isinstance(measure, Uniform) and self._is_elementary:
+            u = (math.sqrt(2 * self.shape) * measure.width / self.lengthscale)[..., 0]
+            return 2 * (u * self._moment(u, 0) - self._moment(u, 1)) / u.square()
+        sharpness, weights = self._mixture(0, self.lengthscale.device)
+        return measure.rbf_total(self.lengthscale, sharpness) @ weights
+
+    def derivative(self, first: Tensor, second: Tensor, left: Sequence[int], right: Sequence[int]) -> Tensor:
+        """(n, m), with these orders in each column of each argument. Autograd would be wrong at zero distance."""
+        self.require_differentiable(max(sum(left), sum(right)))
+        sharpness, weights = self._mixture((sum(left) + sum(right)) / 2, first.device)
+        rates = sharpness.sqrt()[:, None, None, None] / self.lengthscale
+
+        def some(first: Tensor) -> Tensor:
+            scaled = (rates * (first[:, None] - second)).clamp(-37, 37)
+            value = (-0.5 * scaled.square().sum(-1)).exp()
+            for column, order in enumerate(map(sum, zip(left, right, strict=True))):
+                if order:
+                    value = (
+                        value
+                        * torch.special.hermite_polynomial_he(scaled[..., column], order)
+                        * rates[..., column] ** order
+                    )
+            return (-1) ** sum(left) * torch.tensordot(weights, value, 1)
+
+        return in_chunks(some, first, entries=len(weights) * second.numel())
+
+    def require_differentiable(self, order: int) -> None:
+        if order and self.matern and self.shape < order + _MARGIN:
+            raise ArgumentError(
+                f"A Matérn kernel with nu = {self.shape:g} is too rough for derivatives of order {order}. Use "
+                f"nu = {order + 0.5:g} or more, or an RBF kernel."
+            )
+
+    @property
+    def _is_elementary(self) -> bool:
+        return self.matern and len(self.columns) == 1 and self.shape % 1 == 0.5
+
+    def _moment(self, u: Tensor, power: int) -> Tensor:
+        """The integral from 0 to u of the correlation times this power."""
+        terms = enumerate(half_integer_coefficients(self.shape), power)
+        return torch.stack(
+            [c * math.factorial(k) * torch.special.gammainc(u.new_tensor(k + 1.0), u) for k, c in terms]
+        ).sum(0)
+
+    def _mixture(self, power: float, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The sharpnesses (J,) and their weights, for averaging this power of the sharpness."""
+        if self.shape == math.inf:
+            return (torch.ones(1, dtype=torch.float64, device=device),) * 2
+        nodes = gamma_nodes(*sorted([self.shape, self.shape + (-power if self.matern else power)]), device)
+        log_sharpness = (nodes - math.log(self.shape)) * (-1 if self.matern else 1)
+        return log_sharpness.clamp(-250, 250).exp(), gamma_weights(nodes, self.shape)
+
+
+@dataclass(frozen=True)
+class Brownian(Factor):
+    """(abs(x) + abs(x') - abs(x - x')) / 2, on one column."""
+
+    def mean(self, measure: Smooth, x: Tensor) -> Tensor:
+        return (measure.mean_distance(0 * x[:1, 0]) + x[:, 0].abs() - measure.mean_distance(x[:, 0])) / 2
+
+    def total(self, measure: Smooth) -> Tensor:
+        return measure.mean_distance(0 * measure.mean)[0] - measure.mean_difference() / 2
+
+
+@dataclass(frozen=True)
+class Sobolev(Factor):
+    def serves(self, measure: Smooth) -> bool:
+        return isinstance(measure, Uniform) and bool(((measure.lower == 0) & (measure.upper == 1)).all())
+
+    def mean(self, measure: Smooth, x: Tensor) -> Tensor:
+        return torch.ones_like(x[:, 0])
+
+    def total(self, measure: Smooth) -> Tensor:
+        return torch.ones_like(measure.mean[0])
+
+
+@dataclass(frozen=True)
+class Linear(Factor):
+    variances: Tensor  # (k,)
+
+    def mean(self, measure: Smooth, x: Tensor) -> Tensor:
+        return x @ (self.variances * measure.mean)
+
+    def total(self, measure: Smooth) -> Tensor:
+        return self.variances @ measure.mean.square()
