@@ -1,4 +1,4 @@
-"""What the kernels that are products over the input columns have in common."""
+"""What the kernels have in common: they work a column at a time, so that no temporary is larger than the result."""
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence

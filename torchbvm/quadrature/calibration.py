@@ -71,16 +71,9 @@ class Calibration:
                 if self.kind == "fixed"
                 else rule.squared_norm / (freedom if self.kind == "marginal" else len(values))
             )
-            parts.append(Components.of(rule, amplitude, share))
+            parts.append(Components.of(rule, amplitude, share, freedom if self.kind == "marginal" else math.inf))
             jitters.append(given.jitter)
-        return Integral(
-            nodes,
-            values,
-            Components.joined(parts),
-            freedom if self.kind == "marginal" else math.inf,
-            max(jitters),
-            notes=notes,
-        )
+        return Integral(nodes, values, Components.joined(parts), max(jitters), notes=notes)
 
     def has_scale(self, values: Tensor) -> bool:
         """Whether the values say how much the function varies."""
@@ -91,8 +84,10 @@ class Calibration:
         self, measure: Measure, nodes: Tensor, values: Tensor
     ) -> tuple[list[tuple[PrivateKernel, float]], tuple[str, ...]]:
         """The kernels to average over, each up to its amplitude and with its share; and any doubts about them."""
-        kernel = ProductMaternKernel(ard_num_dims=nodes.shape[1]) if self.kernel is None else self.kernel
-        if self.kind == "fixed" or not (model := _Interpolating(kernel, nodes, values, self.unknown_mean)).has_shape:
+        with nodes.device:
+            kernel = ProductMaternKernel(ard_num_dims=nodes.shape[1]) if self.kernel is None else self.kernel
+            model = None if self.kind == "fixed" else _Interpolating(kernel, nodes, values, self.unknown_mean)
+        if model is None or not model.has_shape:
             return [(PrivateKernel(kernel, nodes), 1.0)], ()
         problem = Problem(model)
         if self.kind == "empirical":
@@ -140,7 +135,8 @@ def _without_scale(nodes: Tensor, values: Tensor) -> Integral:
     count, level = len(values), values[:1].sum(0, keepdim=True)
     known, zero = count > 1 and bool(level), torch.zeros_like(level)
     squared_scale = (level / count).square() if known else zero + math.inf
-    parts = Components(zero + 1, level, squared_scale, zero, zero, torch.ones_like(values)[None] / max(1, count))
+    weights = torch.ones_like(values)[None] / max(1, count)
+    parts = Components(zero + 1, level, squared_scale, zero, zero, zero + max(1, count - 1), weights)
     how = "The error bar only guesses that a part was missed." if known else "Nothing bounds the error."
     note = f"The values are all equal, so they do not show how much the function can vary. {how}"
-    return Integral(nodes, values, parts, max(1, count - 1), notes=(note,))
+    return Integral(nodes, values, parts, notes=(note,))

@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +13,8 @@ from torchbvm.kernels.matern import half_integer_coefficients
 from torchbvm.numerics.batching import in_chunks
 from torchbvm.numerics.gamma_rule import gamma_nodes, gamma_weights
 from torchbvm.quadrature.measures import Smooth, Uniform
+
+type Moment = Callable[[Tensor, int], Tensor]  # the integral from 0 to u of a correlation times a power of u
 
 _MARGIN = 0.2  # of smoothness beyond a derivative's order, below which the mixture's sharpest terms overflow
 
@@ -48,9 +50,7 @@ class Radial(Factor):
 
     def mean(self, measure: Smooth, x: Tensor) -> Tensor:
         if isinstance(measure, Uniform) and self._is_elementary and not x.requires_grad:
-            rate = math.sqrt(2 * self.shape) / self.lengthscale
-            ends = (rate * (measure.upper - x[:, 0]), rate * (x[:, 0] - measure.lower))
-            return torch.add(*(u.sign() * self._moment(u.abs(), 0) for u in ends)) / (rate * measure.width)
+            return _mean_on_interval(self._moment, math.sqrt(2 * self.shape) / self.lengthscale, measure, x)
         sharpness, weights = self._mixture(0, x.device)
 
         def some(x: Tensor) -> Tensor:
@@ -60,8 +60,7 @@ class Radial(Factor):
 
     def total(self, measure: Smooth) -> Tensor:
         if isinstance(measure, Uniform) and self._is_elementary:
-            u = (math.sqrt(2 * self.shape) * measure.width / self.lengthscale)[..., 0]
-            return 2 * (u * self._moment(u, 0) - self._moment(u, 1)) / u.square()
+            return _total_on_interval(self._moment, math.sqrt(2 * self.shape) / self.lengthscale, measure)
         sharpness, weights = self._mixture(0, self.lengthscale.device)
         return measure.rbf_total(self.lengthscale, sharpness) @ weights
 
@@ -97,7 +96,6 @@ class Radial(Factor):
         return self.matern and len(self.columns) == 1 and self.shape % 1 == 0.5
 
     def _moment(self, u: Tensor, power: int) -> Tensor:
-        """The integral from 0 to u of the correlation times this power."""
         terms = enumerate(half_integer_coefficients(self.shape), power)
         return torch.stack(
             [c * math.factorial(k) * torch.special.gammainc(u.new_tensor(k + 1.0), u) for k, c in terms]
@@ -110,6 +108,26 @@ class Radial(Factor):
         nodes = gamma_nodes(*sorted([self.shape, self.shape + (-power if self.matern else power)]), device)
         log_sharpness = (nodes - math.log(self.shape)) * (-1 if self.matern else 1)
         return log_sharpness.clamp(-250, 250).exp(), gamma_weights(nodes, self.shape)
+
+
+@dataclass(frozen=True)
+class Compact(Factor):
+    """A polynomial in distance / lengthscale up to 1, and zero beyond, on one column."""
+
+    lengthscale: Tensor  # (1,)
+    coefficients: tuple[int, ...]  # from the constant term up
+
+    def serves(self, measure: Smooth) -> bool:
+        return isinstance(measure, Uniform) and measure.dimension == 1
+
+    def mean(self, measure: Smooth, x: Tensor) -> Tensor:
+        return _mean_on_interval(self._moment, 1 / self.lengthscale, measure, x)
+
+    def total(self, measure: Smooth) -> Tensor:
+        return _total_on_interval(self._moment, 1 / self.lengthscale, measure)
+
+    def _moment(self, u: Tensor, power: int) -> Tensor:
+        return torch.stack([c * u.clamp_max(1) ** k / k for k, c in enumerate(self.coefficients, power + 1)]).sum(0)
 
 
 @dataclass(frozen=True)
@@ -144,3 +162,16 @@ class Linear(Factor):
 
     def total(self, measure: Smooth) -> Tensor:
         return self.variances @ measure.mean.square()
+
+
+def _mean_on_interval(moment: Moment, rate: Tensor, measure: Smooth, x: Tensor) -> Tensor:
+    """Of a correlation in u = ``rate`` (..., 1) times the distance."""
+    assert isinstance(measure, Uniform)
+    ends = rate * (measure.upper - x[:, 0]), rate * (x[:, 0] - measure.lower)
+    return torch.add(*(u.sign() * moment(u.abs(), 0) for u in ends)) / (rate * measure.width)
+
+
+def _total_on_interval(moment: Moment, rate: Tensor, measure: Smooth) -> Tensor:
+    assert isinstance(measure, Uniform)
+    u = (rate * measure.width)[..., 0]
+    return 2 * (u * moment(u, 0) - moment(u, 1)) / u.square()

@@ -30,6 +30,8 @@ from torchbvm.samplers.landmarks import Landmarks, Patches
 SMOOTHNESSES = (0.5, 1.5, 2.5, math.inf)
 
 _LOG_MEDIAN, _LOG_SPREAD = math.log(1.5), 1.2  # of a lengthscale's prior, in the measure's standard deviations
+_LOG_ODDS = math.log(2)  # of each smoothness against the next, since data cannot rule out a small kink
+_LEAST_FREEDOM = 3.0
 _JITTER = 1e-10  # so that smooth kernels have a factor, and a smooth evidence, at every lengthscale
 _NEGLIGIBLE = 7.0  # in log evidence
 _COMPONENTS, _COSTLY_COMPONENTS = 96, 12
@@ -73,7 +75,7 @@ class Family(Target):
 
     def evaluate(self, u: Tensor, data: Tensor) -> Evaluation:
         def flat(u: Tensor, data: Tensor) -> Tensor:
-            return in_chunks(self._profile, u, data, entries=len(self._x) ** 2)[0]
+            return in_chunks(self._profile, u, data, entries=len(self._x) ** 2)[0] - _LOG_ODDS * data.double()
 
         log_density = over_points(flat, u, data) + _log_prior(u)
         return Evaluation(log_density, u, torch.zeros_like(log_density))
@@ -135,7 +137,9 @@ class Family(Target):
         mixed = peaks.curvature[..., :-1, -1:]
         curvature = peaks.curvature[..., :-1, :-1] - mixed * mixed.mT / peaks.curvature[..., -1:, -1:].clamp_min(1e-300)
         centre, scale = (self._x.new_full((count, dimension), value) for value in (_LOG_MEDIAN, _LOG_SPREAD))
-        patches = Patches.laplace(peaks.x[..., :-1], peaks.value, curvature, scale)
+        patches = Patches.laplace(
+            peaks.x[..., :-1], peaks.value - _LOG_ODDS * self._numbers[:, None].double(), curvature, scale
+        )
         return Landmarks(patches, patches.only(~patches.present), centre, scale)
 
     def _integral(self, numbers: Tensor, points: Tensor, log_weights: Tensor) -> Integral:
@@ -143,7 +147,7 @@ class Family(Target):
         exact = has_closed_form(product_matern_form(points[0].exp(), 0.5), self.measure)
         count = _COMPONENTS if exact and len(self._x) <= 256 else _COSTLY_COMPONENTS
         rows, copies = resample(weights, count).unique(return_counts=True)
-        parts, freedom = [], len(self._contrasts)
+        parts = []
         for index in numbers[rows].unique().tolist():
             own, nu = numbers[rows] == index, SMOOTHNESSES[index]
             some = functools.partial(self._components, nu, exact)
@@ -155,7 +159,7 @@ class Family(Target):
             )
         shares = weights.new_zeros(len(SMOOTHNESSES)).index_add(0, numbers, weights).tolist()
         smoothness = dict(zip(SMOOTHNESSES, shares, strict=True))
-        return Integral(self._nodes, self._values, Components.joined(parts), freedom, _JITTER, smoothness)
+        return Integral(self._nodes, self._values, Components.joined(parts), _JITTER, smoothness)
 
     def _components(self, nu: float, exact: bool, lengthscales: Tensor, shares: Tensor) -> Components:
         def covariance(first: Tensor, second: Tensor) -> Tensor:
@@ -163,8 +167,26 @@ class Family(Target):
 
         gram = self._gram(lengthscales, nu)
         found = embedding(product_matern_form(lengthscales, nu), covariance, self.measure, self._x)
-        rule = Rule.of(Conditioning.of(gram if exact else gram[0]), found, self._values, unknown_mean=True)
-        return Components.of(rule, rule.squared_norm / len(self._contrasts), shares)
+        given = Conditioning.of(gram if exact else gram[0])
+        rule = Rule.of(given, found, self._values, unknown_mean=True)
+        amplitude, freedom = _guarded_amplitude(given, rule, self._values)
+        return Components.of(rule, amplitude, shares, freedom)
+
+
+def _guarded_amplitude(given: Conditioning, rule: Rule, values: Tensor) -> tuple[Tensor, Tensor]:
+    """The amplitude, and the degrees of freedom of its estimate, for a function that may be wilder in some places.
+
+    Leaving a node out moves the integral by its weight times its residual. Those moves give a second estimate, of the
+    amplitude where it matters, and show how few nodes it rests on.
+    """
+    precision, most = torch.cholesky_inverse(given.factor), len(values) - 1
+    constant = precision.sum(-1)
+    diagonal = precision.diagonal(0, -2, -1) - constant.square() / constant.sum(-1, keepdim=True)
+    centred = values - (constant @ values / constant.sum(-1)).unsqueeze(-1)
+    moves = (rule.weights * (precision @ centred.unsqueeze(-1)).squeeze(-1) / diagonal).square()
+    local = moves.sum(-1) / (rule.weights.square() / diagonal).sum(-1)
+    freedom = (moves.sum(-1).square() / moves.square().sum(-1)).nan_to_num(0.0).clamp_min(_LEAST_FREEDOM)
+    return local.fmax(rule.squared_norm / most), freedom.clamp_max(most)
 
 
 def _distances(first: Tensor, second: Tensor) -> tuple[Tensor, ...]:

@@ -10,7 +10,7 @@ from gpytorch import kernels as stock
 from torch import Tensor
 
 from torchbvm import kernels
-from torchbvm.quadrature.factors import Brownian, Factor, Linear, Radial, Sobolev
+from torchbvm.quadrature.factors import Brownian, Compact, Factor, Linear, Radial, Sobolev
 from torchbvm.quadrature.measures import Measure, Smooth
 
 
@@ -95,6 +95,10 @@ def _terms(kernel: Any, columns: tuple[int, ...]) -> Iterator[Term]:
             yield Term(1.0, (Radial(columns, each(kernel.lengthscale) / math.sqrt(2 * kernel.beta), kernel.beta),))
         case kernels.ProductMaternKernel:
             yield Term(1.0, _matern_factors(columns, each(kernel.lengthscale), float(kernel.nu)))
+        case kernels.AskeyKernel:
+            yield Term(1.0, (Compact(columns, each(kernel.lengthscale), (1, -2, 1)),))
+        case kernels.WendlandKernel:
+            yield Term(1.0, (Compact(columns, each(kernel.lengthscale), (1, 0, -10, 20, -15, 4)),))
         case kernels.BrownianKernel:
             yield Term(kernel.variance.reshape(()), tuple(Brownian((column,)) for column in columns))
         case kernels.SobolevKernel:

@@ -1,9 +1,12 @@
 """What is known about an integral: a mixture of normal or Student-t distributions."""
 
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import scipy.special
 import torch
 from torch import Tensor
@@ -23,15 +26,23 @@ class Components(NamedTuple):
     squared_scales: Tensor  # (K,), without the numerical error
     floors: Tensor  # (K,), of the squared scales
     errors: Tensor  # (K,), of the centres
+    freedoms: Tensor  # (K,); infinite for a normal distribution
     weights: Tensor  # (K, n)
 
     @staticmethod
-    def of(rule: Rule, amplitude: Tensor | float = 1.0, shares: Tensor | float = 1.0) -> "Components":
+    def of(
+        rule: Rule, amplitude: Tensor | float, share: Tensor | float, freedom: Tensor | float = math.inf
+    ) -> "Components":
         """``amplitude`` multiplies the kernel."""
-        parts = rule.estimate, amplitude * rule.variance, amplitude * rule.floor, rule.numerical_error
-        centres, *rest = (part.reshape(-1) for part in parts)
+        ones = torch.ones_like(rule.estimate).reshape(-1)
         return Components(
-            shares * torch.ones_like(centres), centres, rest[0], rest[1], rest[2], torch.atleast_2d(rule.weights)
+            shares=share * ones,
+            centres=rule.estimate * ones,
+            squared_scales=amplitude * rule.variance * ones,
+            floors=amplitude * rule.floor * ones,
+            errors=rule.numerical_error * ones,
+            freedoms=freedom * ones,
+            weights=torch.atleast_2d(rule.weights),
         )
 
     @staticmethod
@@ -46,7 +57,6 @@ class Integral:
     nodes: Tensor
     values: Tensor
     components: Components
-    freedom: float = math.inf  # of each component; infinite for a normal one
     jitter: float = 0.0  # the share of each value's variance that was added to it
     smoothness: dict[float, float] = field(default_factory=dict)  # by default: the probability of each Matérn nu
     converged: bool | None = None  # whether a tolerance was met, if there was one
@@ -70,7 +80,7 @@ class Integral:
     @property
     def rounding_floor(self) -> Tensor:
         """The variance that rounding hides. The variance is never below it, and near it means nothing more."""
-        return self.components.shares @ self.components.floors
+        return self.components.shares @ (self._inflation * self.components.floors).nan_to_num(0.0, 0.0)
 
     @property
     def numerical_error(self) -> Tensor:
@@ -79,54 +89,48 @@ class Integral:
 
     def cdf(self, value: Any) -> Tensor:
         """The probability that the integral is below each of the values (...)."""
-        z = (
-            (as_tensor(value, "value", self.nodes.device)[..., None] - self.components.centres) / self._scales
-        ).nan_to_num(0.0)
-        return (
-            torch.as_tensor(scipy.special.stdtr(self.freedom, z.cpu().numpy()), device=z.device)
-            @ self.components.shares
-        )
+        return self._below(as_tensor(value, "value", self.nodes.device)[..., None] - self.components.centres)
 
     def interval(self, level: float = 0.95) -> Tensor:
         """(2,), with equal tails."""
         require_level(level)
-        reach = -scipy.special.stdtrit(self.freedom, (1 - level) / 2) * self._scales
+        reach = -self._student(scipy.special.stdtrit, self.components.shares.new_tensor((1 - level) / 2)) * self._scales
         # Each end lies between those of the components.
         ends = self.components.centres + torch.stack([-reach, reach])
         lowest, highest = ends.aminmax(dim=1)
         if not ends.isfinite().all():
             return torch.stack([lowest[0], highest[1]])
         levels = ends.new_tensor([1 - level, 1 + level]) / 2
-        return last_true(lambda value: self.cdf(value) <= levels, lowest, highest, steps=50)
+        return last_true(
+            lambda value: self._below(value[:, None] - self.components.centres) <= levels, lowest, highest, steps=50
+        )
 
     def mass_outside(self, centre: Any, radius: float) -> Tensor:
         """The probability of being over ``radius`` from ``centre``. About the true value, it shows the contraction."""
         if not (isinstance(radius, int | float | Tensor) and radius >= 0):
             raise ArgumentError(f"radius must be a number of at least 0, not {radius!r}.")
         offsets = as_tensor(centre, "centre", self.nodes.device) - self.components.centres
-        z = (
-            torch.stack([offsets - radius, -offsets - radius]) / self._scales
-        )  # both as lower tails, which keep their digits
-        return (
-            torch.as_tensor(scipy.special.stdtr(self.freedom, z.cpu().numpy()), device=z.device).sum(0)
-            @ self.components.shares
-        )
+        return self._below(offsets - radius) + self._below(-offsets - radius)  # lower tails keep their digits
 
-    @property
+    def _below(self, offsets: Tensor) -> Tensor:
+        """(..., K) from each component's centre, to a probability (...)."""
+        return self._student(scipy.special.stdtr, (offsets / self._scales).nan_to_num(0.0)) @ self.components.shares
+
+    def _student(self, function: Callable[[np.ndarray, np.ndarray], np.ndarray], values: Tensor) -> Tensor:
+        return torch.from_numpy(function(self.components.freedoms.cpu().numpy(), values.cpu().numpy())).to(values)
+
+    @functools.cached_property
     def _scales(self) -> Tensor:
         return (self.components.squared_scales + self.components.errors.square()).sqrt()
 
     @property
-    def _inflation(self) -> float:
-        return 1 / (1 - 2 / self.freedom) if self.freedom > 2 else math.inf
+    def _inflation(self) -> Tensor:
+        """(K,): a variance over its squared scale."""
+        return (1 - 2 / self.components.freedoms).clamp_min(0).reciprocal()
 
     def __repr__(self) -> str:
         lower, upper = self.interval().tolist()
         mean, deviation = rounded(float(self.mean), (upper - lower) / 4, 3), rounded(float(self.variance.sqrt()), 0.0)
         line = f"Integral: {mean} ± {deviation}, with the 95% interval {interval((lower, upper))}, from {len(self.nodes):,} values"
-        floor = (
-            ["The variance is at the floor that rounding sets."]
-            if self.variance < 2 * self._inflation * self.rounding_floor
-            else []
-        )
+        floor = ["The variance is at the floor that rounding sets."] if self.variance < 2 * self.rounding_floor else []
         return f"{line}\n{numbered([*self.notes, *floor])}".rstrip()

@@ -22,6 +22,7 @@ from torchbvm.quadrature.measures import Measure
 from torchbvm.quadrature.points import informative
 
 _FIRST_ROUND = 12  # and two more for each dimension
+_SMOOTHEST = 4.5  # kernel for choosing nodes: a smoother one soon sees nothing left to learn
 _LONGEST = 3.0  # lengthscale for choosing nodes, in standard deviations: an input may only seem to be irrelevant
 
 
@@ -77,7 +78,8 @@ class Sequence:
         calibration = self._calibration
         if family is not None:
             nu, lengthscale = family.best()
-            kernel = ProductMaternKernel(min(nu, 4.5), ard_num_dims=len(lengthscale)).to(lengthscale)
+            with lengthscale.device:
+                kernel = ProductMaternKernel(min(nu, _SMOOTHEST), ard_num_dims=len(lengthscale)).double()
             kernel.lengthscale = lengthscale.clamp_max(_LONGEST)
             nodes, pool = family.standardised(self.nodes), family.standardised(pool)
             return greedy_rows(PrivateKernel(kernel, pool), family.measure, nodes, pool, count, unknown_mean=True)
