@@ -26,11 +26,15 @@ CPU, for two whole chunks of refits, and in `gpu-study` for 8 to 200 data sets.
 In the `study` section NumPyro takes 200 warm-up steps and 1,000 draws on two data sets of each size, and is
 scaled up.
 
+In the `integrals` section both loops start from 16 or 18 Sobol nodes, and stop when their true error first meets the
+goal, or at 128 nodes. Emukit's is checked after every node, and ours after every eight.
+
 In the `untuned` section each stage reuses the one before, so posterior(model) costs the first three together, and
 the Cholesky share is of that sum.
 """
 
 import argparse
+import importlib
 import platform
 from importlib.metadata import distributions
 
@@ -39,11 +43,11 @@ from bench.sections import SECTIONS, study
 from untuned import UNTUNED
 from workloads import WORKLOADS
 
-PACKAGES = ("torch", "gpytorch", "botorch", "pyro-ppl", "numpyro", "jax", "pymc", "nutpie", "cmdstanpy")
+PACKAGES = ("torch", "gpytorch", "botorch", "pyro-ppl", "numpyro", "jax", "pymc", "nutpie", "cmdstanpy", "emukit")
 
 
 def main() -> None:
-    known = ["posterior", *SECTIONS, "study"]
+    known = ["posterior", *SECTIONS, "study", "integrals"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(known)} (default: all)")
     parser.add_argument("--workloads", nargs="+", choices=[*WORKLOADS, *UNTUNED], help="peers run the first four only")
@@ -62,6 +66,8 @@ def main() -> None:
             race(workloads, options.contenders, options.effort)
         elif section == "study":
             study()
+        elif section == "integrals":
+            importlib.import_module("bench.integrals").section()  # the others run without Emukit
         else:
             SECTIONS[section].run(options.workloads)
 

@@ -36,7 +36,7 @@ class ProductMaternKernel(Kernel):
             raise ArgumentError(
                 f"nu must be a number from {ROUGHEST} to {SMOOTHEST:g}, not {nu!r}. Beyond, use RBFKernel."
             )
-        self._fixed_nu = None if learn_nu else float(nu)
+        self._fixed_nu: float | None = None if learn_nu else float(nu)
         if learn_nu:
             constraint = Interval(ROUGHEST, SMOOTHEST)
             raw = constraint.inverse_transform(torch.full((*self.batch_shape, 1, 1), float(nu))).clamp(-15, 15)

@@ -31,7 +31,7 @@ class InverseMultiquadricKernel(_Radial):
         super().__init__(**options)
         if not (isinstance(beta, Real) and 0 < beta < math.inf):
             raise ArgumentError(f"beta must be a positive number, not {beta!r}.")
-        self.beta = float(beta)
+        self.beta: float = float(beta)
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **options: Any) -> Tensor:
         return (1 + self._squares(x1, x2, diag, options)).pow(-self.beta)

@@ -55,7 +55,7 @@ class Observations:
         return self.without_gaps(torch.ones_like(self.columns))[..., 0]
 
     def positions(self, inputs: Tensor) -> Tensor:
-        """Inputs (D, ..., rows, d) as those of each observation, (D, b, n, d). Zeros if the rows are not the targets'."""
+        """Inputs (D, ..., rows, d) for each observation, (D, b, n, d). All alike if the rows are not the targets'."""
         numbered = torch.arange(inputs.shape[1:-1].numel(), dtype=torch.float64, device=inputs.device).view(
             inputs.shape[1:-1]
         )

@@ -167,7 +167,7 @@ class Problem:
         return self.contrasts.completed(self.to_natural(theta).detach())[1]
 
     def whole_draws(self, theta: Tensor, generator: torch.Generator) -> Tensor:
-        """Draws (k, p) as natural values. Under REML those are the `Contrasts.free` problem's, with drawn coefficients."""
+        """Draws (k, p) as natural values. Under REML, the mean's coefficients are drawn too and put among them."""
         natural = self.to_natural(theta)
         return torch.stack([self.contrasts.drawn(point, generator) for point in natural]) if self.contrasts else natural
 

@@ -40,8 +40,8 @@ class Coverage:
 
     def __repr__(self) -> str:
         return (
-            f"{int(self.covered.sum())} of {len(self.truth)} intervals of {100 * self.level:g}% cover. The median error is "
-            f"{self.error.median():.2g}, and the median interval score {self.interval_score.median():.2g}."
+            f"{int(self.covered.sum())} of {len(self.truth)} intervals of {100 * self.level:g}% cover. The median "
+            f"error is {self.error.median():.2g}, and the median interval score {self.interval_score.median():.2g}."
         )
 
 

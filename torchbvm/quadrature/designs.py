@@ -84,9 +84,9 @@ def greedy_rows(
     kernel: PrivateKernel, measure: Measure, nodes: Tensor, pool: Tensor, count: int, unknown_mean: bool = False
 ) -> Tensor:
     """Up to ``count`` different rows of the ``pool``, by a Cholesky factorisation that chooses its own pivots."""
-    points, constant = torch.cat([nodes, pool]), 100.0 * unknown_mean
+    points = torch.cat([nodes, pool])
     variances = kernel.diagonal(points)
-    constant, floor = constant * variances.mean(), _RESOLVED * variances
+    constant, floor = 100 * unknown_mean * variances.mean(), _RESOLVED * variances
     variances, gains = variances + constant, embedded(kernel, measure, points).means + constant
     free = torch.ones_like(variances, dtype=torch.bool)
     factor, chosen = points.new_zeros(len(nodes) + count, len(points)), []

@@ -105,7 +105,8 @@ class Radial(Factor):
         """The sharpnesses (J,) and their weights, for averaging this power of the sharpness."""
         if self.shape == math.inf:
             return (torch.ones(1, dtype=torch.float64, device=device),) * 2
-        nodes = gamma_nodes(*sorted([self.shape, self.shape + (-power if self.matern else power)]), device)
+        least, greatest = (self.shape - power, self.shape) if self.matern else (self.shape, self.shape + power)
+        nodes = gamma_nodes(least, greatest, device)
         log_sharpness = (nodes - math.log(self.shape)) * (-1 if self.matern else 1)
         return log_sharpness.clamp(-250, 250).exp(), gamma_weights(nodes, self.shape)
 

@@ -131,6 +131,7 @@ class Integral:
     def __repr__(self) -> str:
         lower, upper = self.interval().tolist()
         mean, deviation = rounded(float(self.mean), (upper - lower) / 4, 3), rounded(float(self.variance.sqrt()), 0.0)
-        line = f"Integral: {mean} ± {deviation}, with the 95% interval {interval((lower, upper))}, from {len(self.nodes):,} values"
+        line = f"Integral: {mean} ± {deviation}, with the 95% interval {interval((lower, upper))}"
+        line += f", from {len(self.nodes):,} values"
         floor = ["The variance is at the floor that rounding sets."] if self.variance < 2 * self.rounding_floor else []
         return f"{line}\n{numbered([*self.notes, *floor])}".rstrip()

@@ -50,7 +50,7 @@ class Measure(abc.ABC):
 
 
 class Smooth(Measure):
-    """One with closed forms. RBF kernels have a ``lengthscale`` (..., d), divided by the roots of ``sharpness`` (J,)."""
+    """One with closed forms. RBF kernels have a ``lengthscale`` (..., d) over the root of a ``sharpness`` (J,)."""
 
     @abc.abstractmethod
     def marginal(self, columns: Sequence[int]) -> Self: ...
@@ -130,7 +130,8 @@ class Gaussian(Smooth):
         self.covariance = matrix.expand(size).diag() if matrix.shape in ((), (size,)) else matrix
         if self.mean.dim() > 1 or not size or self.covariance.shape != (size, size):
             raise ArgumentError(
-                f"The mean has the shape {tuple(self.mean.shape)}, and the covariance {tuple(matrix.shape)}. Give (d,) and (d, d)."
+                f"The mean has the shape {tuple(self.mean.shape)}, and the covariance {tuple(matrix.shape)}. "
+                "Give (d,) and (d, d)."
             )
         self.factor, failed = torch.linalg.cholesky_ex(self.covariance)
         if failed or (self.covariance - self.covariance.T).abs().max() > 1e-6 * self.covariance.abs().max():

@@ -99,10 +99,8 @@ class Sequence:
         values = _as_values(returned, nodes)
         if values is None:
             found = f"the shape {tuple(returned.shape)}" if hasattr(returned, "shape") else f"{returned!r:.60}"
-            raise self._failure(
-                f"must give real numbers of shape ({len(nodes)},) for points of shape {tuple(nodes.shape)}, but gave {found}",
-                returned,
-            )
+            wanted = f"real numbers of shape ({len(nodes)},) for points of shape {tuple(nodes.shape)}"
+            raise self._failure(f"must give {wanted}, but gave {found}", returned)
         finite = values.isfinite()
         self.nodes, self.values = torch.cat([self.nodes, nodes[finite]]), torch.cat([self.values, values[finite]])
         if not finite.all():
