@@ -103,7 +103,7 @@ def finish(search: Search, optima: Maxima) -> Estimates:
     problem = search.problem
     tolerance = _EXACTLY if search.likelihood.entries <= _CHEAP_ENTRIES else _PRECISELY
     optima = _with_rivals_settled(search, optima)
-    best = summits(search, optima.x[:, 0], tolerance)
+    best = summits(search, search.maximise(optima.x[:, :1], tolerance), tolerance)
     lower = optima.converged & (optima.value < best.log_likelihood[:, None] - _SAME_HEIGHT)
     lower[:, 0] = False
     others = pick(optima.only(lower), to_front(lower))

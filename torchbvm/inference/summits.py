@@ -1,4 +1,4 @@
-"""Take rough maxima to full precision, and onto any edge that they are creeping towards."""
+"""Take maxima onto any edge that they are creeping towards."""
 
 from typing import NamedTuple
 
@@ -25,24 +25,24 @@ class Summits(NamedTuple):
     edge_drops: Tensor  # (D, 2, p): the fall in log likelihood if one parameter goes to an edge
 
 
-def summits(search: Search, starts: Tensor, tolerance: float) -> Summits:
-    """From one start (D, p) for each of the search's data sets."""
-    rows = torch.arange(len(starts), device=starts.device)
-    found, better, starts = _attempt(search, starts, rows, tolerance)
+def summits(search: Search, reached: Maxima, tolerance: float) -> Summits:
+    """From one maximum for each of the search's data sets, already climbed to this ``tolerance``."""
+    rows = search.likelihood.data_sets
+    found, better, starts = _examined(search, reached, rows)
     for _ in range(starts.shape[-1]):
         rows, starts = rows[better], starts[better]
         if not len(rows):
             break
-        again, better, starts = _attempt(search, starts, rows, tolerance)
+        again, better, starts = _examined(search, search.select(rows).maximise(starts[:, None], tolerance), rows)
         for field, update in zip(found, again, strict=True):
             field[rows] = update
     return found
 
 
-def _attempt(search: Search, starts: Tensor, data: Tensor, tolerance: float) -> tuple[Summits, Tensor, Tensor]:
+def _examined(search: Search, reached: Maxima, data: Tensor) -> tuple[Summits, Tensor, Tensor]:
     """The maxima, whether moving one parameter to an edge is as good (D,), and the best such point (D, p)."""
     priors, edges = search.problem.priors, torch.stack([search.region.lower, search.region.upper])
-    best = Maxima(*(field[:, 0] for field in search.select(data).maximise(starts[:, None], tolerance)))
+    best = Maxima(*(field[:, 0] for field in reached))
     x, moved = best.x[:, None], torch.ones_like(edges[0]).diag().bool()
     probes = torch.where(moved, edges[:, None], x[:, None])
     drops = best.value[:, None, None] - search.likelihood.value(probes, data)

@@ -7,8 +7,9 @@ its best candidate, and then from those others that lie not far below the maximu
 import torch
 from torch import Tensor
 
-from torchbvm.inference.search import ROUGHLY, Search, climb
+from torchbvm.inference.search import Search, climb
 from torchbvm.inference.summits import Summits, summits
+from torchbvm.numerics.stacks import joined, pick
 
 _SPREAD, _NEIGHBOURS = 256, 12  # candidates over the plausible ranges, and how many others each must beat
 _RIVALS = 8
@@ -20,11 +21,14 @@ _PRECISELY = 1e-6  # a thousandth of a standard error
 def refits(search: Search, optima: Tensor) -> Summits:
     """``optima`` (K, p) are those of the real data, in the search's own units."""
     starts, heights = _best_candidates(search, optima)
-    found = search.maximise(starts[:, :1], ROUGHLY)
+    found = search.maximise(starts[:, :1], _PRECISELY)
     rivals = heights[:, 1:] > found.value - _MARGIN - starts.shape[-1]
     if count := int(rivals.sum(1).max()):
-        found = climb(search.objective, starts[:, 1 : 1 + count], search.region, found, rivals[:, :count])
-    return summits(search, found.x[:, 0], _PRECISELY)
+        best = climb(search.objective, starts[:, 1 : 1 + count], search.region, found, rivals[:, :count])
+        winners = search.maximise(best.x[:, :1], _PRECISELY, wanted=best.value[:, :1] > found.value)
+        found = joined(found, winners)
+        found = pick(found, found.value.argmax(1, keepdim=True))
+    return summits(search, found, _PRECISELY)
 
 
 def _best_candidates(search: Search, optima: Tensor) -> tuple[Tensor, Tensor]:
