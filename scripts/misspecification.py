@@ -38,7 +38,7 @@ def main() -> None:
         return
     rows = [
         {"data": case}
-        | {f"n = {n}": 100 * failures(case, n, options.replicates) for n in options.sizes or [30, 100, 300]}
+        | {f"n = {n}": 100 * failures(case, n, options.replicates) for n in options.sizes or [30, 100, 200]}
         for case in CASES
     ]
     print_table("Percentage of data sets that fail the model check", rows)

@@ -163,6 +163,46 @@ def test_the_loop_stops_at_a_tolerance_and_evaluates_nothing_twice(options):
     assert len(seen) > 1
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_tolerance_is_confirmed_where_the_first_nodes_did_not_look(seed):
+    corner = bq.integrate(lambda x: x.sum(1).clamp_max(1.7), SQUARE, tolerance=1e-3, seed=seed)
+    tail = bq.integrate(lambda x: x[:, 0].clamp_max(2), bq.Gaussian(0, 1), tolerance=1e-3, seed=seed)
+    assert abs(corner.mean - (1 - 0.3**3 / 6)) < 1.5e-3
+    assert abs(tail.mean + scipy.stats.norm.pdf(2) - 2 * scipy.stats.norm.sf(2)) < 1.5e-3
+
+
+def test_an_endpoint_singularity():
+    assert sum(covers(bq.integrate(lambda x: x[:, 0].log(), UNIT, seed=seed), -1, 0.95) for seed in range(10)) >= 8
+
+
+def test_the_error_under_samples_is_their_monte_carlo_error():
+    draws = bq.monte_carlo(bq.Gaussian(0, 1), 50_000)
+    result = bq.integrate(lambda x: x[:, 0].square(), bq.Samples(draws), max_evals=24)
+    assert 0.5 < result.interval().diff() / (4 * math.sqrt(2 / 50_000)) < 3
+
+
+def test_ctrl_c_and_extreme_values_keep_the_evaluations():
+    def interrupted(x):
+        if len(seen) == 1:
+            raise KeyboardInterrupt
+        return seen.append(x) or x[:, 0].exp()
+
+    seen = []
+    for function, kind in [(interrupted, KeyboardInterrupt), (lambda x: (-400 - x[:, 0]).exp(), bvm.ArgumentError)]:
+        with pytest.raises(kind) as caught:
+            bq.integrate(function, UNIT)
+        assert len(caught.value.nodes) == len(caught.value.values) == 14
+
+
+def test_a_fixed_kernel_that_does_not_suit_the_values():
+    x = torch.linspace(0, 1, 30, dtype=F64)
+    with pytest.raises(bvm.ArgumentError, match="far too smooth"):
+        bq.integrate((x, (20 * x).sin()), UNIT, kernel=rbf(0.7), calibration="fixed")
+    with pytest.raises(bvm.ArgumentError, match="far too smooth"):
+        bq.interpolate(rbf(0.7), x, (20 * x).sin())
+    assert "times as much" in str(bq.integrate((NODES, 100 * VALUES), UNIT, kernel=rbf(0.2), calibration="fixed"))
+
+
 def test_the_loop_stops_at_a_budget():
     function, truth = bq.genz("discontinuous", 2)
     result = bq.integrate(function, SQUARE, max_evals=37, tolerance=1e-6)
@@ -180,7 +220,7 @@ def test_equal_values_are_not_taken_for_certainty():
     constant = bq.integrate(lambda x: 0 * x[:, 0] + 3, UNIT, max_evals=20)
     assert constant.mean == 3
     assert 0 < constant.variance < 0.1
-    unseen = bq.integrate(lambda x: x[:, 0] < 1e-5, UNIT, max_evals=30, tolerance=0.1)
+    unseen = bq.integrate(lambda x: x[:, 0] < 1e-9, UNIT, max_evals=30, tolerance=0.1)
     assert (unseen.mean, unseen.variance, unseen.converged) == (0, math.inf, False)
     assert "all equal" in str(unseen)
 

@@ -39,6 +39,7 @@ OTHERS = {
     "periodic": lambda: stock.PeriodicKernel().double(),
     "wendland": lambda: having(kernels.WendlandKernel(), lengthscale=1.5),
     "one_column_twice": lambda: rbf(0.7) * having(stock.MaternKernel(), lengthscale=1.0),
+    "a_repeated_column": lambda: rbf(0.7, active_dims=[1, 1]),
     "sobolev_elsewhere": lambda: kernels.SobolevKernel().double(),
 }
 BOX, NORMAL = bq.Uniform([-0.5, 0.2], [1.0, 1.1]), bq.Gaussian([0.3, -0.2], [0.5, 0.2])

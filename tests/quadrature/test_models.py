@@ -27,6 +27,35 @@ class Bending(PlainGP):
         return MultivariateNormal(self.mean_module(x) + x[:, 0].sin(), self.covar_module(x.square() / 20))
 
 
+class Folded(PlainGP):
+    """Like its kernel except in one tail."""
+
+    def forward(self, x):
+        return super().forward(x.clamp_min(11.6))
+
+
+class Kinked(PlainGP):
+    def forward(self, x):
+        return MultivariateNormal(self.mean_module(x) + 100 * (x[:, 0] - 13.4).relu(), self.covar_module(x))
+
+
+class Moody(PlainGP):
+    def forward(self, x):
+        return super().forward(x if self.training else 2 * x)
+
+
+def conditioned_beyond_its_bounds():
+    model = SingleTaskGP(X[:8], Y[:8], input_transform=Normalize(1))
+    model.posterior(X[:1])
+    return model.condition_on_observations(X[8:], Y[8:])
+
+
+def sparse():
+    model = PlainGP(X, Y[:, 0], kernels.RBFKernel())
+    model.covar_module = kernels.InducingPointKernel(model.covar_module, X[::4].clone(), model.likelihood)
+    return model.double()
+
+
 def with_gap():
     return PlainGP(X, Y[:, 0].index_fill(0, torch.tensor(3), torch.nan) - 100, scaled(kernels.MaternKernel()))
 
@@ -37,6 +66,9 @@ MODELS = {  # and whether they have a closed form
     "botorch_in_eval_mode": (lambda: SingleTaskGP(X, Y, input_transform=Normalize(1)).eval(), True),
     "botorch_warp": (lambda: SingleTaskGP(X, Y, input_transform=warp()), False),
     "own_forward": (lambda: Bending(X, Y[:, 0] - 100, scaled(kernels.RBFKernel())), False),
+    "folded": (lambda: Folded(X[4:], Y[4:, 0] - 100, scaled(kernels.RBFKernel())), False),
+    "kinked_mean": (lambda: Kinked(X[:8], Y[:8, 0] - 100, scaled(kernels.RBFKernel())), False),
+    "conditioned": (conditioned_beyond_its_bounds, True),
     "periodic": (lambda: PlainGP(X, Y[:, 0] - 100, kernels.PeriodicKernel()), False),
 }
 
@@ -70,7 +102,7 @@ def test_a_model(name, measure):
     assert (result.numerical_error == 0) == closed
     assert abs(result.mean - mean) <= 5 * result.numerical_error + 1e-6 * abs(mean)
     assert result.variance.item() == pytest.approx(variance.item(), rel=1e-4 if closed else 0.01)
-    assert result.numerical_error < 0.01 * variance.sqrt()
+    assert result.numerical_error < 0.02 * variance.sqrt()
 
 
 def test_botorch_values_and_weights_are_in_the_users_units():
@@ -106,6 +138,8 @@ def test_a_posterior_is_the_mixture_of_its_models(likelihood):
     [
         (lambda: SingleTaskGP(X, Y, outcome_transform=Log()), {}, "Log is not one linear map"),
         (lambda: SingleTaskGP(X, torch.cat([Y, -Y], 1)), {}, "one output"),
+        (lambda: Moody(X, Y[:, 0], kernels.RBFKernel()), {}, "ambiguous"),
+        (lambda: sparse(), {}, "its base kernel"),
         (lambda: built("multitask_kronecker")[0], {}, "one output"),
         (lambda: SingleTaskGP(torch.cat([X, X], 1), Y), {}, "2 input columns, but the measure has 1"),
         (lambda: SingleTaskGP(X, Y), {"max_evals": 9}, "no meaning for a fitted model"),

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 import torch
-from gpytorch import kernels, likelihoods
+from gpytorch import kernels, settings
 from torch import Tensor
 
 from torchbvm.errors import ArgumentError
 from torchbvm.model import substitutes
-from torchbvm.model.live import exact_settings
+from torchbvm.model.live import exact_settings, scalings_frozen
 from torchbvm.model.private_copy import convert, isolated_copy
 from torchbvm.numerics.isolation import borrowed_generator
 
@@ -62,10 +62,12 @@ class ModelPrior:
     def mean(self, points: Tensor) -> Tensor:
         return torch.cat([self._model(block).loc for block in points.split(_BLOCK)])
 
+    def joint(self, points: Tensor) -> Tensor:
+        return substitutes.dense(self._model(points).lazy_covariance_matrix)
+
     def __call__(self, first: Tensor, second: Tensor) -> Tensor:
         def block(rows: Tensor, columns: Tensor) -> Tensor:
-            joint = substitutes.dense(self._model(torch.cat([rows, columns])).lazy_covariance_matrix)
-            return joint[: len(rows), len(rows) :]
+            return self.joint(torch.cat([rows, columns]))[: len(rows), len(rows) :]
 
         side = max(_BLOCK // 8, min(len(first), len(second)))
         return torch.cat(
@@ -75,18 +77,18 @@ class ModelPrior:
 
 @contextlib.contextmanager
 def frozen(model: Any) -> Iterator[ModelPrior]:
-    """For a model in train mode that has just seen its training inputs.
-
-    Inside, whatever rescales its inputs by what it sees, as BoTorch's ``Normalize`` does, keeps to those.
-    """
-    keep = (kernels.Kernel, likelihoods.Likelihood)  # these cache, or change, in eval mode
-    learning = [
-        module for module in model.modules() if module.training and module is not model and not isinstance(module, keep)
-    ]
-    try:
-        for module in learning:
-            module.training = False
+    """For a model in train mode; see `scalings_frozen`."""
+    with scalings_frozen(model):
         yield ModelPrior(model)
-    finally:
-        for module in learning:
-            module.training = True
+
+
+def own_predictions(original: Any, points: Tensor) -> tuple[Tensor, Tensor]:
+    """The latent means and standard deviations (m,) that GPyTorch gives, in float64 and before any outcome transform."""
+    model = isolated_copy(original).train()
+    convert(model, points.device)
+    policy = "mask" if model.train_targets.isnan().any() else "ignore"
+    with exact_settings(points.device), settings.observation_nan_policy(policy), settings.lazily_evaluate_kernels(True):
+        with borrowed_generator(0, points.device):
+            model.eval()
+            law = model(model.transform_inputs(points) if hasattr(model, "transform_inputs") else points)
+        return law.mean, law.variance.sqrt()

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from gpytorch import settings
 from gpytorch.distributions import MultivariateNormal
-from gpytorch.likelihoods import HadamardGaussianLikelihood
+from gpytorch.kernels import Kernel
+from gpytorch.likelihoods import HadamardGaussianLikelihood, Likelihood
 from gpytorch.likelihoods.noise_models import FixedGaussianNoise
 from linear_operator.utils.warnings import NumericalWarning
 from torch import Tensor
@@ -89,9 +90,24 @@ def ready_copy(model: Any, device: torch.device) -> Any:
     """An exact one in float64 and train mode, to be called under `exact_settings`."""
     private = _prepared_copy(model, device)
     substitutes.install(private)
-    with borrowed_generator(0, device), exact_settings(device):  # some kernels draw random features on first use
+    # Some kernels draw random features on first use.
+    with borrowed_generator(0, device), exact_settings(device), scalings_frozen(private):
         checked_marginal(private, private.train_inputs)
     return private
+
+
+@contextlib.contextmanager
+def scalings_frozen(model: Any) -> Iterator[None]:
+    """Inside, whatever rescales its inputs by what it sees, as BoTorch's ``Normalize`` does, learns nothing new."""
+    keep = (Kernel, Likelihood)  # these cache, or change, in eval mode
+    learning = [part for part in model.modules() if part.training and part is not model and not isinstance(part, keep)]
+    try:
+        for part in learning:
+            part.training = False
+        yield
+    finally:
+        for part in learning:
+            part.training = True
 
 
 @contextlib.contextmanager

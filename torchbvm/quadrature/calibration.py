@@ -24,10 +24,11 @@ from torchbvm.quadrature.family import Family
 from torchbvm.quadrature.forms import form_of, has_closed_form
 from torchbvm.quadrature.integral import Components, Integral
 from torchbvm.quadrature.measures import Measure
-from torchbvm.quadrature.points import informative
+from torchbvm.quadrature.points import informative, require_moderate
 from torchbvm.quadrature.rules import Rule
 
 _CALIBRATIONS = ("marginal", "empirical", "fixed")
+_WILD = 10.0  # a fitted amplitude
 _JITTER = 1e-10  # while a kernel is fitted
 _COMPONENTS, _COSTLY_COMPONENTS = 48, 12
 
@@ -53,9 +54,14 @@ class Calibration:
 
     def integral(self, measure: Measure, nodes: Tensor, values: Tensor) -> Integral:
         """Its nodes are those that say something."""
-        rows = informative(
-            nodes, values, None if self.kernel is None else PrivateKernel(self.kernel, nodes).diagonal(nodes)
-        )
+        require_moderate(values)
+        variances = None if self.kernel is None else PrivateKernel(self.kernel, nodes).diagonal(nodes)
+        if self.unknown_mean and variances is not None and not variances.all():
+            raise ArgumentError(
+                "The kernel vanishes at a node, so the value there is the mean. Subtract it from the values, and leave "
+                "out unknown_mean=."
+            )
+        rows = informative(nodes, values, variances)
         nodes, values = nodes[rows], values[rows]
         if self.kind != "fixed" and not self.has_scale(values):
             return _without_scale(nodes, values)
@@ -66,11 +72,10 @@ class Calibration:
         for kernel, share in kernels:
             given = Conditioning.of(kernel(nodes, nodes))
             rule = Rule.of(given, embedded(kernel, measure, nodes), values, self.unknown_mean)
-            amplitude = (
-                1.0
-                if self.kind == "fixed"
-                else rule.squared_norm / (freedom if self.kind == "marginal" else len(values))
-            )
+            amplitude = rule.squared_norm / max(1, freedom if self.kind == "marginal" else len(values))
+            if self.kind == "fixed":
+                given.require_met(values - self.unknown_mean * rule.estimate)
+                notes, amplitude = _too_wild(float(amplitude)), torch.ones_like(amplitude)
             parts.append(Components.of(rule, amplitude, share, freedom if self.kind == "marginal" else math.inf))
             jitters.append(given.jitter)
         return Integral(nodes, values, Components.joined(parts), max(jitters), notes=notes)
@@ -128,6 +133,13 @@ class _Interpolating(gpytorch.models.ExactGP):
         gram = self.kernel(x).to_dense()
         covariance = self.log_amplitude.exp() * gram * (1 + _JITTER * torch.ones_like(x[:, 0]).diag())
         return gpytorch.distributions.MultivariateNormal(self.mean_module(x), to_linear_operator(covariance))
+
+
+def _too_wild(amplitude: float) -> tuple[str, ...]:
+    note = (
+        f"The values vary about {math.sqrt(amplitude):.2g} times as much as this kernel expects, and so may the error."
+    )
+    return (f'{note} Use calibration="marginal".',) if amplitude > _WILD else ()
 
 
 def _without_scale(nodes: Tensor, values: Tensor) -> Integral:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torchbvm.errors import ArgumentError
 
 EPSILON = torch.finfo(torch.float64).eps
-_MOST_JITTER = 1e-6
+_MOST_JITTER, _MOST_MISSED = 1e-6, 1e-3
 
 
 class Conditioning(NamedTuple):
@@ -28,6 +28,15 @@ class Conditioning(NamedTuple):
             "The covariance of the observations is not positive definite. Check that the kernel is valid in this "
             "dimension, and that it gives each observation some variance."
         )
+
+    def require_met(self, values: Tensor) -> None:
+        """Jitter acts as noise, which must not be what explains exact values (n,)."""
+        missed = self.jitter * self.factor.square().sum(-1) * self.weights(values[:, None])[:, 0]
+        if len(values) and missed.abs().max() > _MOST_MISSED * values.abs().max():
+            raise ArgumentError(
+                "No function of this kernel meets the observations: they contradict each other, or the kernel is far "
+                "too smooth for them. Remove repeated ones, or shorten its lengthscale."
+            )
 
     def whitened(self, columns: Tensor) -> Tensor:
         """(..., n, m)"""

@@ -20,6 +20,7 @@ from torchbvm.quadrature.rules import Rule
 
 _MOST_POINTS = 2**24
 _BITS = 52
+_OUTSKIRTS = 256
 _RESOLVED = 1e-9  # a share of its variance, below which a candidate is as good as evaluated
 
 
@@ -75,15 +76,35 @@ def greedy_nodes(kernel: Any, measure: Measure, n: int, existing: Any = None, se
 
 def candidates(measure: Measure, nodes: Tensor, count: int, seed: int) -> Tensor:
     """Distinct points of the measure that are none of the nodes, to choose ``count`` from."""
-    pool = torch.cat([nodes, sobol(measure, max(1024, 2 * (count + len(nodes))), seed)])
+    even = sobol(measure, max(1024, 2 * (count + len(nodes))), seed)
+    pool = torch.cat([nodes, even, measure.outskirts(_OUTSKIRTS)])
     rows = informative(pool)
     return pool[rows[rows >= len(nodes)]]
 
 
+def farthest_rows(measure: Measure, nodes: Tensor, pool: Tensor, count: int) -> Tensor:
+    """Up to ``count`` rows of the ``pool``, each as far as can be from the nodes and from those before it."""
+    nodes, pool, chosen = nodes @ measure.whitening(), pool @ measure.whitening(), []
+    distances = torch.cdist(pool, nodes).amin(1)
+    for _ in range(min(count, len(pool))):
+        chosen.append(distances.argmax())
+        distances = distances.minimum((pool - pool[chosen[-1]]).norm(dim=1)).index_fill(0, chosen[-1], -1.0)
+    return torch.stack(chosen)
+
+
 def greedy_rows(
-    kernel: PrivateKernel, measure: Measure, nodes: Tensor, pool: Tensor, count: int, unknown_mean: bool = False
+    kernel: PrivateKernel,
+    measure: Measure,
+    nodes: Tensor,
+    pool: Tensor,
+    count: int,
+    unknown_mean: bool = False,
+    emphasis: Tensor | float = 1.0,
 ) -> Tensor:
-    """Up to ``count`` different rows of the ``pool``, by a Cholesky factorisation that chooses its own pivots."""
+    """Up to ``count`` different rows of the ``pool``, by a Cholesky factorisation that chooses its own pivots.
+
+    ``emphasis`` multiplies what each is expected to gain.
+    """
     points = torch.cat([nodes, pool])
     variances = kernel.diagonal(points)
     constant, floor = 100 * unknown_mean * variances.mean(), _RESOLVED * variances
@@ -91,12 +112,13 @@ def greedy_rows(
     free = torch.ones_like(variances, dtype=torch.bool)
     factor, chosen = points.new_zeros(len(nodes) + count, len(points)), []
     known = kernel(nodes, points) + constant
+    emphasis = torch.cat([gains[: len(nodes)], emphasis * torch.ones_like(pool[:, 0])])
     for step in range(len(nodes) + min(count, len(pool))):
         if step < len(nodes):
             row, column = step, known[step]
         else:
             # Once the kernel sees nothing left to learn, the pool's own order spreads the points.
-            row = int((gains.square() / variances).where(variances > floor, 0.0).where(free, -1.0).argmax())
+            row = int((emphasis * gains.square() / variances).where(variances > floor, 0.0).where(free, -1.0).argmax())
             column = kernel(points[row, None], points)[0] + constant
             chosen.append(row - len(nodes))
         free[row] = False

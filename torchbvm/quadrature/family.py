@@ -31,6 +31,7 @@ SMOOTHNESSES = (0.5, 1.5, 2.5, math.inf)
 
 _LOG_MEDIAN, _LOG_SPREAD = math.log(1.5), 1.2  # of a lengthscale's prior, in the measure's standard deviations
 _LOG_ODDS = math.log(2)  # of each smoothness against the next, since data cannot rule out a small kink
+_CALM = 0.3  # the least wildness, so that no region is given up
 _LEAST_FREEDOM = 3.0
 _JITTER = 1e-10  # so that smooth kernels have a factor, and a smooth evidence, at every lengthscale
 _NEGLIGIBLE = 7.0  # in log evidence
@@ -59,6 +60,14 @@ class Family(Target):
         peaks = self.landmarks.peaks
         index = int(peaks.log_masses.argmax())
         return SMOOTHNESSES[index], peaks.centres[index, 0].exp()
+
+    def wildness(self, points: Tensor) -> Tensor:
+        """(m,): how large the amplitude seems near standardised points (m, d), as a multiple of the usual one."""
+        nu, lengthscale = self.best()
+        residuals, variances = _left_out(Conditioning.of(self._gram(lengthscale[None], nu)[0]), self._values)
+        squares = (residuals.square() / variances).nan_to_num(0.0, 0.0).clamp_min(0)
+        nearest = torch.cdist(points, self._x).topk(2, largest=False).indices
+        return _CALM + (squares[nearest].mean(1) / squares.mean()).nan_to_num(0.0)
 
     def sketch(self) -> Integral:
         """From each smoothness's best lengthscales alone. It is quick, and too narrow."""
@@ -179,14 +188,20 @@ def _guarded_amplitude(given: Conditioning, rule: Rule, values: Tensor) -> tuple
     Leaving a node out moves the integral by its weight times its residual. Those moves give a second estimate, of the
     amplitude where it matters, and show how few nodes it rests on.
     """
-    precision, most = torch.cholesky_inverse(given.factor), len(values) - 1
+    residuals, variances = _left_out(given, values)
+    moves, most = (rule.weights * residuals).square(), len(values) - 1
+    local = moves.sum(-1) / (rule.weights.square() * variances).sum(-1)
+    freedom = (moves.sum(-1).square() / moves.square().sum(-1)).nan_to_num(0.0).clamp_min(_LEAST_FREEDOM)
+    return local.fmax(rule.squared_norm / most), freedom.clamp_max(most)
+
+
+def _left_out(given: Conditioning, values: Tensor) -> tuple[Tensor, Tensor]:
+    """Each value's error (..., n) when it is predicted from the others with an unknown mean, and its variance."""
+    precision = torch.cholesky_inverse(given.factor)
     constant = precision.sum(-1)
     diagonal = precision.diagonal(0, -2, -1) - constant.square() / constant.sum(-1, keepdim=True)
     centred = values - (constant @ values / constant.sum(-1)).unsqueeze(-1)
-    moves = (rule.weights * (precision @ centred.unsqueeze(-1)).squeeze(-1) / diagonal).square()
-    local = moves.sum(-1) / (rule.weights.square() / diagonal).sum(-1)
-    freedom = (moves.sum(-1).square() / moves.square().sum(-1)).nan_to_num(0.0).clamp_min(_LEAST_FREEDOM)
-    return local.fmax(rule.squared_norm / most), freedom.clamp_max(most)
+    return (precision @ centred.unsqueeze(-1)).squeeze(-1) / diagonal, 1 / diagonal
 
 
 def _distances(first: Tensor, second: Tensor) -> tuple[Tensor, ...]:

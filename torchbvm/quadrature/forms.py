@@ -65,6 +65,8 @@ def _form(kernel: Any, columns: tuple[int, ...]) -> Form:
     """By exact type, since a subclass may compute anything."""
     if kernel.active_dims is not None:
         columns = tuple(columns[index] for index in kernel.active_dims.tolist())
+    if len(set(columns)) < len(columns):
+        raise _Unknown
     return list(_terms(kernel, columns))
 
 

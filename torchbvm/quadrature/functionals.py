@@ -144,19 +144,12 @@ def condition(kernel: Any, observations: Sequence[tuple[Functional, Any]]) -> Co
         _require_functional(functional, observed[0].points.shape[1])
     require_few(sum(len(each.points) for each in observed))
     private, device = PrivateKernel(kernel, observed[0].points), observed[0].points.device
-    values = torch.cat([as_values(given, "The values", len(each.points), device) for each, given in observations])
+    values = torch.cat([as_values(own, "The values", len(each.points), device) for each, own in observations])
     blocks = [[_covariance(private, row, column) for column in observed[: i + 1]] for i, row in enumerate(observed)]
     gram = torch.cat([torch.cat([*own, *(later[i].T for later in blocks[i + 1 :])], 1) for i, own in enumerate(blocks)])
-    found = Conditioned(private, observed, values, Conditioning.of(gram))
-    if (
-        found.jitter
-        and (gram @ found._given.weights(values[:, None])[:, 0] - values).abs().max() > 0.01 * values.abs().max()
-    ):
-        raise ArgumentError(
-            "No function of this kernel meets the observations: they contradict each other, or the lengthscale is far "
-            "too long for them. Remove repeated ones, or shorten it."
-        )
-    return found
+    given = Conditioning.of(gram)
+    given.require_met(values)
+    return Conditioned(private, observed, values, given)
 
 
 def _require_functional(functional: object, columns: int | None) -> None:

@@ -109,7 +109,7 @@ class Integral:
         """The probability of being over ``radius`` from ``centre``. About the true value, it shows the contraction."""
         if not (isinstance(radius, int | float | Tensor) and radius >= 0):
             raise ArgumentError(f"radius must be a number of at least 0, not {radius!r}.")
-        offsets = as_tensor(centre, "centre", self.nodes.device) - self.components.centres
+        offsets = as_tensor(centre, "centre", self.nodes.device)[..., None] - self.components.centres
         return self._below(offsets - radius) + self._below(-offsets - radius)  # lower tails keep their digits
 
     def _below(self, offsets: Tensor) -> Tensor:

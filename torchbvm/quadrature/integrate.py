@@ -12,11 +12,12 @@ from torchbvm.inference.posterior import Posterior
 from torchbvm.model.covariance import PrivateKernel
 from torchbvm.numerics.isolation import autograd_available
 from torchbvm.quadrature.calibration import Calibration
+from torchbvm.quadrature.evaluations import Evaluations
 from torchbvm.quadrature.fitted import of_model, of_posterior
 from torchbvm.quadrature.integral import Integral
 from torchbvm.quadrature.measures import Measure, require_measure
 from torchbvm.quadrature.points import MAX_NODES, as_nodes, as_values
-from torchbvm.quadrature.sequential import Sequence
+from torchbvm.quadrature.sequential import Loop
 
 _BUDGET, _BUDGET_FOR_TOLERANCE = 64, 512
 
@@ -80,9 +81,11 @@ def integrate(
     if kernel is not None:
         PrivateKernel(kernel, measure.mean[None])  # so that a wrong one costs no evaluations
     nodes = measure.mean[None][:0]
-    nothing = start is None or (isinstance(start, tuple) and isinstance(start[0], Tensor) and not len(start[0]))
+    nothing = start is None or (isinstance(start, tuple) and any(isinstance(x, Tensor) and not len(x) for x in start))
     nodes, values = (nodes, nodes[:, 0]) if nothing else _evaluations(start, measure, "start= must be")
-    return Sequence(integrand, measure.to(nodes.device), chosen, nodes, values).run(budget, tolerance, progress)
+    return Loop(Evaluations(integrand, nodes, values), measure.to(nodes.device), chosen, budget, tolerance).run(
+        progress
+    )
 
 
 def _evaluations(pair: Any, measure: Measure, subject: str) -> tuple[Tensor, Tensor]:

@@ -33,6 +33,7 @@ class Interpolant:
         rows = informative(nodes, values, kernel.diagonal(nodes))
         self._kernel, self.nodes = kernel, nodes[rows]
         self._given = Conditioning.of(kernel(self.nodes, self.nodes))
+        self._given.require_met(values[rows])
         self._coefficients = self._given.weights(values[rows, None])[:, 0]
         self.norm, self.jitter = self._given.whitened(values[rows, None]).norm(), self._given.jitter
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchbvm.errors import ArgumentError
 from torchbvm.numerics.isolation import new_generator
-from torchbvm.numerics.sobol import random_shifts, sobol_points
+from torchbvm.numerics.sobol import fixed_points, random_shifts, sobol_points
 from torchbvm.quadrature.points import as_points, as_tensor
 
 STREAMS = 16
@@ -42,6 +42,10 @@ class Measure(abc.ABC):
         return self.from_unit(
             sobol_points(random_shifts(new_generator(0), (STREAMS, self.dimension), self.mean.device), 2048)
         )
+
+    def outskirts(self, count: int) -> Tensor:
+        """(count, d) points that crowd towards the edges and the tails."""
+        return self.from_unit((math.pi / 2 * fixed_points(count, self.dimension, self.mean.device)).sin().square())
 
     def whitening(self) -> Tensor:
         """(d, d): a matrix that gives the columns unit variance, and that `mapped` accepts."""
@@ -89,6 +93,10 @@ class Uniform(Smooth):
 
     def from_unit(self, unit: Tensor) -> Tensor:
         return self.lower.lerp(self.upper, unit)
+
+    def outskirts(self, count: int) -> Tensor:
+        # Any closer, and a function that is singular on a face would swamp the fit with one value.
+        return super().outskirts(count).clamp(self.lower + 1e-3 * self.width, self.upper - 1e-3 * self.width)
 
     def mapped(self, matrix: Tensor, offset: Tensor) -> "Uniform | None":
         if matrix.shape != self.covariance.shape or not (matrix != 0).equal(self.covariance != 0):

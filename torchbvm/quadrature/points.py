@@ -68,3 +68,12 @@ def informative(nodes: Tensor, values: Tensor | None = None, variances: Tensor |
                 f"{values[row]:.3g}. Subtract it from all the values, or add a ConstantKernel."
             )
     return order[(first == order) & ~known]
+
+
+def require_moderate(values: Tensor) -> None:
+    """Their squares, times a large or a tiny factor, must stay within float64."""
+    if len(values) and (largest := float(values.abs().max())) and not 1e-100 < largest < 1e100:
+        raise ArgumentError(
+            f"The values are about {largest:.0e} in size, too extreme to have a variance. Divide the function by that, "
+            "and multiply the result."
+        )

@@ -26,17 +26,19 @@ class Rule(NamedTuple):
     @staticmethod
     def of(given: Conditioning, embedding: Embedding, values: Tensor, unknown_mean: bool = False) -> "Rule":
         """With an ``unknown_mean``, a constant under a flat prior, the weights sum to one."""
-        columns = torch.stack([embedding.means, torch.ones_like(embedding.means)], -1)
-        weights, for_constant = given.weights(columns).unbind(-1)
-        level = torch.zeros_like(weights[..., :1])
+        # The paired means have best weights of their own, whose error is free of those points' noise.
+        columns = torch.stack([embedding.means, embedding.paired_means, torch.ones_like(embedding.means)], -1)
+        both, for_constant = given.weights(columns).split(2, -1)
+        level = torch.zeros_like(embedding.means[..., :1])
         if unknown_mean:
-            averaging = for_constant / for_constant.sum(-1, keepdim=True)
-            level = (averaging * values).sum(-1, keepdim=True)
-            weights = weights + averaging * (1 - weights.sum(-1, keepdim=True))
+            averaging = for_constant / for_constant.sum(-2, keepdim=True)
+            level = values @ averaging
+            both = both + averaging * (1 - both.sum(-2, keepdim=True))
+        weights, paired = both.unbind(-1)
         whitened = given.whitened((values - level).unsqueeze(-1))
         coefficients = torch.linalg.solve_triangular(given.factor.mT, whitened, upper=True)
-        quadratic = (weights.unsqueeze(-2) @ given.factor).square().sum((-2, -1))
-        variance, floor = _squared_error(embedding, weights, quadratic, given.factor.norm(dim=-1))
+        quadratic = (paired.unsqueeze(-2) @ given.factor).square().sum((-2, -1))
+        variance, floor = _squared_error(embedding, paired, quadratic, given.factor.norm(dim=-1))
         streams = level + (embedding.streams @ coefficients).squeeze(-1)
         return Rule(weights, (weights * values).sum(-1), variance, floor, streams, whitened.square().sum((-2, -1)))
 
@@ -49,7 +51,7 @@ class Rule(NamedTuple):
 def optimal_weights(kernel: Any, measure: Measure, nodes: Any) -> Tensor:
     """(n,): those of Bayesian quadrature. A repeated node, or one where the kernel vanishes, gets none."""
     nodes = as_nodes(nodes, require_measure(measure).dimension)
-    return _optimal(private := PrivateKernel(kernel, nodes), nodes, embedded(private, measure, nodes))
+    return _optimal(private := PrivateKernel(kernel, nodes), nodes, embedded(private, measure, nodes).means)
 
 
 @autograd_available()
@@ -62,7 +64,7 @@ def worst_case_error(kernel: Any, measure: Measure, nodes: Any, weights: Any = N
     private = PrivateKernel(kernel, nodes)
     found = embedded(private, measure, nodes)
     weights = (
-        _optimal(private, nodes, found)
+        _optimal(private, nodes, found.paired_means)
         if weights is None
         else as_values(weights, "The weights", len(nodes), nodes.device)
     )
@@ -70,9 +72,9 @@ def worst_case_error(kernel: Any, measure: Measure, nodes: Any, weights: Any = N
     return _squared_error(found, weights, weights @ gram @ weights, gram.diagonal().sqrt())[0].sqrt()
 
 
-def _optimal(kernel: PrivateKernel, nodes: Tensor, found: Embedding) -> Tensor:
+def _optimal(kernel: PrivateKernel, nodes: Tensor, means: Tensor) -> Tensor:
     rows = informative(nodes, variances=kernel.diagonal(nodes))
-    weights = Conditioning.of(kernel(nodes[rows], nodes[rows])).weights(found.means[rows, None])[:, 0]
+    weights = Conditioning.of(kernel(nodes[rows], nodes[rows])).weights(means[rows, None])[:, 0]
     return torch.zeros_like(nodes[:, 0]).index_copy(0, rows, weights)
 
 
