@@ -83,7 +83,7 @@ def frozen(model: Any) -> Iterator[ModelPrior]:
 
 
 def own_predictions(original: Any, points: Tensor) -> tuple[Tensor, Tensor]:
-    """The latent means and standard deviations (m,) that GPyTorch gives, in float64 and before any outcome transform."""
+    """The latent means and standard deviations (m,) that GPyTorch gives, in float64, before any outcome transform."""
     model = isolated_copy(original).train()
     convert(model, points.device)
     policy = "mask" if model.train_targets.isnan().any() else "ignore"
