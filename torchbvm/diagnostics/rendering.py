@@ -41,7 +41,7 @@ def render(report: "Report") -> str:
     problem = report.problem
     heading = ["parameter", "estimate", "std. error", "Wald 95%", "posterior 95%", "mass in Wald"]
     sections = [
-        f"{type(problem.live.model).__name__}: {problem.live.observations.count:,} observations, "
+        f"{problem.model_name}: {problem.observations:,} observations, "
         f"{len(report.rows)} free parameter{'s' * (len(report.rows) > 1)}, "
         f"maximum log likelihood {report.mle.log_likelihood:.2f}",
         table([heading, *map(_cells, report.rows)]),
@@ -116,14 +116,14 @@ def _statistics(report: "Report") -> str:
 
 def _priors(report: "Report") -> list[str]:
     """Default boxes all differ, so in a large model they would take a line each."""
-    default = report.problem.priors.default.tolist()
+    default = [row.prior.endswith("(default)") for row in report.rows]
     brief = "flat on default boxes, which report.rows lists" if sum(default) > _MOST_BOXES else None
     return [brief if brief and is_default else row.prior for row, is_default in zip(report.rows, default, strict=True)]
 
 
 def _context(report: "Report") -> Iterator[tuple[str, str]]:
     problem, result = report.problem, report.posterior
-    yield "Estimates", f"{'restricted ' * bool(problem.contrasts)}maximum likelihood, without priors; {_OBSERVED}"
+    yield "Estimates", f"{'restricted ' * (problem.likelihood == 'reml')}maximum likelihood, without priors; {_OBSERVED}"
     coordinates, base = problem.coordinates, _COORDINATES[problem.coordinates.base]
     powers = f"{', '.join(coordinates.labels)}, for Wald intervals and distances; {base}, for flat priors"
     usual = f"{base}, for Wald intervals, flat priors and distances"

@@ -76,7 +76,7 @@ class Report:
                 "normality": self.normality,
                 "coverage": None if self.coverage is None else dict(zip(result.names, self.coverage, strict=True)),
                 "model_check": {"p_value": self.check.p_value, **self.check.p_values},
-                "observations": self.problem.live.observations.count,
+                "observations": self.problem.observations,
                 "coordinates": self.problem.coordinates.name,
                 "log_likelihood": self.mle.log_likelihood,
                 "log_evidence": result.log_evidence if result.converged else None,

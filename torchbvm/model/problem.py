@@ -45,6 +45,7 @@ class Problem:
         names: the p free parameters, in the order of ``model.named_parameters()``.
         theta: (p,) the model's current values, in the coordinates.
         route: how the model is evaluated, in words.
+        model_name, observations, likelihood: the model's class, how many targets it has, and the choice made above.
     """
 
     names: tuple[str, ...]
@@ -79,6 +80,7 @@ class Problem:
         live.share_random_features(self._original)
         self.names = tuple(live.parameters.names)
         self.device = live.parameters.current.device
+        self.model_name, self.observations, self.likelihood = type(model).__name__, live.observations.count, likelihood
         self.coordinates = Coordinates(coordinates, live.parameters)
         self.theta = self.coordinates.from_natural(live.parameters.current)
 
@@ -258,7 +260,7 @@ class Problem:
 
     def __repr__(self) -> str:
         return (
-            f"Problem({type(self._original).__name__}, n={self.live.observations.count}, p={len(self.names)}, "
+            f"Problem({self.model_name}, n={self.observations}, p={len(self.names)}, "
             f"coordinates={self.coordinates.name!r}, route={self.route!r})"
         )
 
