@@ -1,5 +1,7 @@
 """The exceptions. Each message names the cause and the fix."""
 
+import contextlib
+from collections.abc import Iterator
 from numbers import Real
 from typing import Any
 
@@ -42,3 +44,12 @@ def require_count(name: str, value: object, minimum: int, maximum: int | None = 
 def require_level(level: object) -> None:
     if not (isinstance(level, Real) and 0 < float(level) < 1):
         raise ArgumentError(f"level must be a number between 0 and 1, such as 0.95, not {level!r}.")
+
+
+@contextlib.contextmanager
+def needing(extra: str, library: str) -> Iterator[None]:
+    """Around the import of an optional library, so that its absence is answered with the command that installs it."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise Error(f'This needs {library}. In the project\'s folder, run: pip install ".[{extra}]"') from error

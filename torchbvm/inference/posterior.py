@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchbvm.errors import ArgumentError, require_count
-from torchbvm.inference.cascade import Attempt, posteriors, require_method
+from torchbvm.inference.cascade import Attempt, _cheapest_first, posteriors, require_method
 from torchbvm.model.problem import Problem, as_problem
 from torchbvm.numerics.isolation import autograd_available, new_generator
 from torchbvm.numerics.weighted import WeightedPoints, resample
@@ -31,10 +31,12 @@ class Posterior:
     attempts: tuple[Attempt, ...]  # every method tried, in order
     points: WeightedPoints = field(repr=False)
     adjusted: bool = False  # by `sandwich_posterior`; it then has no evidence
+    chains: int | None = None  # if the points are the draws of so many Markov chains, one chain after another
 
     def on(self, problem: Problem, points: WeightedPoints) -> "Posterior":
         """With its points moved, for this problem."""
-        return replace(self, problem=problem, **_summaries(points))
+        whole = len(points.points) == len(self.points.points)
+        return replace(self, problem=problem, chains=self.chains if whole else None, **_summaries(points))
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -70,6 +72,16 @@ class Posterior:
         rows = order[resample(weights[order], k, 1 - offset)]
         return self.points.points[rows[torch.randperm(k, generator=generator, device="cpu").to(weights.device)]]
 
+    def to_arviz(self, natural: bool = True, seed: int = 0) -> Any:
+        """ArviZ's container, with a variable for each parameter tensor. Weighted points are resampled.
+
+        Args:
+            natural: whether values are as GPyTorch shows them, or in the problem's coordinates.
+        """
+        from torchbvm.interop.to_arviz import to_arviz
+
+        return to_arviz(self, natural, seed)
+
 
 @autograd_available()
 def posterior(problem: Any, method: Method | None = None, seed: int = 0, progress: bool = True) -> Posterior:
@@ -86,7 +98,9 @@ def posterior(problem: Any, method: Method | None = None, seed: int = 0, progres
     trial = trials[-1]
     if not trial.converged:  # the least bad
         trial = min(trials, key=lambda trial: float(trial.run.points.largest_error))
-    points = trial.run.points[0].without_empty_points()
+    methods = {type(each).__name__: each for each in ([method] if method else _cheapest_first(len(problem.names)))}
+    chains = getattr(methods[trial.attempts[0].method], "chains", None)
+    points = trial.run.points[0] if chains else trial.run.points[0].without_empty_points()
     return Posterior(
         problem=problem,
         **_summaries(points),
@@ -94,6 +108,7 @@ def posterior(problem: Any, method: Method | None = None, seed: int = 0, progres
         converged=trial.converged,
         checks=trial.run.outcomes[0].checks,
         attempts=tuple(each.attempts[0] for each in trials),
+        chains=chains,
     )
 
 

@@ -12,6 +12,7 @@ import safetensors.torch
 from torch import Tensor
 
 from torchbvm.errors import ArgumentError, CheckpointError
+from torchbvm.files import write_atomically
 from torchbvm.text import listed
 
 _FORMAT = "1"
@@ -63,15 +64,8 @@ class Checkpoint:
             )
 
     def _write(self, name: str, content: bytes) -> None:
-        """Under its own name a file is always whole, whenever the process dies."""
-        partial = self._folder / f"{name}.{os.getpid()}.partial"
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            with partial.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(self._folder / name)
+            write_atomically(self._folder / name, content)
         except OSError as error:
             raise CheckpointError(
                 f"Cannot write the checkpoint {self._folder}: {error}. It must be a folder with room to write in."

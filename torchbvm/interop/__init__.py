@@ -1,0 +1,1 @@
+"""Results in other forms: files, and the objects of other libraries."""
