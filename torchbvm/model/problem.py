@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +22,16 @@ from torchbvm.numerics.gaussian import Moments
 from torchbvm.numerics.isolation import autograd_available
 from torchbvm.numerics.likelihood import Likelihood
 from torchbvm.numerics.stacks import select
+
+
+class Options(NamedTuple):
+    """The arguments that follow the model."""
+
+    coordinates: Choice
+    prior: dict[str, Box | Distribution]
+    fixed: list[str]
+    likelihood: str
+    device: torch.device | str | None
 
 
 class Problem:
@@ -75,9 +85,9 @@ class Problem:
         self.live = live = LiveModel(
             model, [*fixed, *(self.contrasts.names if self.contrasts else ())], _device(device)
         )
-        self._original = isolated_copy(model)
-        self._options = coordinates, dict(prior or {}), fixed, likelihood, device
-        live.share_random_features(self._original)
+        self.original = isolated_copy(model)
+        self.options = Options(coordinates, dict(prior or {}), fixed, likelihood, device)
+        live.share_random_features(self.original)
         self.names = tuple(live.parameters.names)
         self.device = live.parameters.current.device
         self.model_name, self.observations, self.likelihood = type(model).__name__, live.observations.count, likelihood
@@ -156,7 +166,7 @@ class Problem:
             raise ArgumentError(f"A model holds one finite value for each parameter, not {natural}.")
         if self.contrasts:
             return self.contrasts.free.model_at(self.contrasts.completed(natural)[0])
-        model = isolated_copy(self._original)
+        model = isolated_copy(self.original)
         was_training = model.training
         self.live.parameters.write_into(model.train(), natural)
         return model.train(was_training)  # BoTorch transforms its inputs here, with the new values
@@ -197,14 +207,14 @@ class Problem:
     def in_coordinates(self, choice: Choice) -> "Problem":
         """The same likelihood and prior, described in others with the same base."""
         coordinates = Coordinates(choice, self.live.parameters)
-        theta, options = coordinates.from_natural(self.live.parameters.current), (choice, *self._options[1:])
-        return self._replaced(coordinates=coordinates, theta=theta, _options=options, memory={})
+        theta, options = coordinates.from_natural(self.live.parameters.current), self.options._replace(coordinates=choice)
+        return self._replaced(coordinates=coordinates, theta=theta, options=options, memory={})
 
     @autograd_available()
     def with_data(self, inputs: tuple[Tensor, ...], targets: Tensor | None = None) -> "Problem":
         """The same question about other data. The targets are by default zeros, missing where the model's own are."""
         inputs = tuple(x.to(self.device) for x in inputs)
-        model, own = on_inputs(self._original, inputs), self.live.model
+        model, own = on_inputs(self.original, inputs), self.live.model
         if targets is None:
             law = marginal_of(model, self.device)(inputs)
             batch = torch.broadcast_shapes(own.train_targets.shape[: -len(law.event_shape)], law.batch_shape)
@@ -212,8 +222,7 @@ class Problem:
             if same_inputs(own.train_inputs, inputs):
                 targets = targets.masked_fill(own.train_targets.isnan(), torch.nan)
         model.train_targets = targets
-        coordinates, prior, fixed, likelihood, _ = self._options
-        return Problem(model, coordinates, prior, fixed, likelihood, self.device)
+        return Problem(model, *self.options._replace(device=self.device))
 
     # A study's problems have many data sets, which only the likelihood, the designs and the memory know of.
 
@@ -242,7 +251,7 @@ class Problem:
     def _probed(self, scales: Scales, columns: Tensor) -> Priors:
         """Completes the scales from targets (b, n, k), and gives the priors that follow."""
         scales.probe(self.full_likelihood.moments, self.contrasts.detrended(columns) if self.contrasts else columns)
-        return Priors(self.live, scales, Coordinates(self.coordinates.base, self.live.parameters), self._options[1])
+        return Priors(self.live, scales, Coordinates(self.coordinates.base, self.live.parameters), self.options.prior)
 
     def _replaced(self, **attributes: Any) -> "Problem":
         other = object.__new__(Problem)
@@ -256,7 +265,7 @@ class Problem:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A recording cannot be pickled, so another process makes its own."""
-        return Problem, (self._original, *self._options)
+        return Problem, (self.original, *self.options)
 
     def __repr__(self) -> str:
         return (

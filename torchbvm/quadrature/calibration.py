@@ -16,9 +16,9 @@ from torchbvm.kernels import BrownianKernel, ProductMaternKernel
 from torchbvm.model.covariance import PrivateKernel
 from torchbvm.model.private_copy import convert, isolated_copy
 from torchbvm.model.problem import Problem
+from torchbvm.numerics.conditioning import Conditioning
 from torchbvm.numerics.isolation import new_generator
 from torchbvm.numerics.weighted import resample
-from torchbvm.quadrature.conditioning import Conditioning
 from torchbvm.quadrature.embedding import embedded
 from torchbvm.quadrature.family import Family
 from torchbvm.quadrature.forms import form_of, has_closed_form

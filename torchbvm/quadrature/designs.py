@@ -10,8 +10,8 @@ from torch import Tensor
 
 from torchbvm.errors import ArgumentError, require_count
 from torchbvm.model.covariance import PrivateKernel
+from torchbvm.numerics.conditioning import Conditioning
 from torchbvm.numerics.isolation import autograd_available, new_generator
-from torchbvm.quadrature.conditioning import Conditioning
 from torchbvm.quadrature.embedding import embedded
 from torchbvm.quadrature.forms import form_of, has_closed_form
 from torchbvm.quadrature.measures import Measure, Uniform, require_measure

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from torchbvm.kernels.matern import product_matern
 from torchbvm.numerics.batching import in_chunks
+from torchbvm.numerics.conditioning import Conditioning
 from torchbvm.numerics.gaussian import Moments
 from torchbvm.numerics.likelihood import Likelihood
 from torchbvm.numerics.maximiser import Region, Slope, maximise
 from torchbvm.numerics.stacks import over_points
 from torchbvm.numerics.weighted import resample
-from torchbvm.quadrature.conditioning import Conditioning
 from torchbvm.quadrature.embedding import embedding
 from torchbvm.quadrature.forms import has_closed_form, product_matern_form
 from torchbvm.quadrature.integral import Components, Integral

@@ -15,8 +15,8 @@ from torchbvm.model.covariance import ModelPrior, frozen, own_predictions
 from torchbvm.model.live import checked_marginal, exact_settings, ready_copy
 from torchbvm.model.outcomes import outcome_scale
 from torchbvm.model.substitutes import dense, dense_covariance
+from torchbvm.numerics.conditioning import Conditioning
 from torchbvm.numerics.isolation import new_generator
-from torchbvm.quadrature.conditioning import Conditioning
 from torchbvm.quadrature.embedding import Embedding, embedding
 from torchbvm.quadrature.forms import form_of, has_closed_form
 from torchbvm.quadrature.integral import Components, Integral

@@ -13,8 +13,8 @@ from torch import Tensor
 from torchbvm.errors import ArgumentError
 from torchbvm.model.covariance import PrivateKernel
 from torchbvm.numerics.batching import in_chunks
+from torchbvm.numerics.conditioning import Conditioning
 from torchbvm.numerics.isolation import autograd_available
-from torchbvm.quadrature.conditioning import Conditioning
 from torchbvm.quadrature.embedding import embedded
 from torchbvm.quadrature.factors import Radial
 from torchbvm.quadrature.forms import form_of, has_closed_form

@@ -11,9 +11,9 @@ from torch import Tensor
 from torchbvm.errors import ArgumentError
 from torchbvm.model.covariance import PrivateKernel
 from torchbvm.numerics.batching import in_chunks
+from torchbvm.numerics.conditioning import Conditioning
 from torchbvm.numerics.isolation import autograd_available
 from torchbvm.numerics.sobol import fixed_points
-from torchbvm.quadrature.conditioning import Conditioning
 from torchbvm.quadrature.measures import Uniform
 from torchbvm.quadrature.points import as_nodes, as_points, as_values, informative
 

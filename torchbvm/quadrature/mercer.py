@@ -10,9 +10,9 @@ from torch import Tensor
 
 from torchbvm.errors import ArgumentError, require_count
 from torchbvm.model.covariance import PrivateKernel
+from torchbvm.numerics.conditioning import EPSILON
 from torchbvm.numerics.isolation import autograd_available
 from torchbvm.numerics.sobol import fixed_points
-from torchbvm.quadrature.conditioning import EPSILON
 from torchbvm.quadrature.measures import Measure, Uniform, require_measure
 from torchbvm.quadrature.points import MAX_NODES, as_points
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from torchbvm.model.covariance import PrivateKernel
+from torchbvm.numerics.conditioning import EPSILON, Conditioning
 from torchbvm.numerics.isolation import autograd_available
-from torchbvm.quadrature.conditioning import EPSILON, Conditioning
 from torchbvm.quadrature.embedding import Embedding, embedded, standard_error
 from torchbvm.quadrature.measures import Measure, require_measure
 from torchbvm.quadrature.points import as_nodes, as_values, informative
