@@ -26,6 +26,10 @@ class CheckpointError(Error):
     """A checkpoint belongs to another study, or cannot be read or written."""
 
 
+class FileError(Error):
+    """A result cannot be saved, or a file holds none that can be loaded."""
+
+
 class IntegrandError(Error):
     """A function that was being integrated failed. The evaluations so far are in ``nodes`` and ``values``."""
 

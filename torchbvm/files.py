@@ -1,9 +1,13 @@
-"""Writing files that are never seen half written."""
+"""Files that are never seen half written, and tensors in them."""
 
 import contextlib
 import os
 import uuid
+from collections.abc import Mapping
 from pathlib import Path
+
+import safetensors.torch
+from torch import Tensor
 
 
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
@@ -23,3 +27,14 @@ def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def serialised(tensors: Mapping[str, Tensor], texts: dict[str, str] | None = None) -> bytes:
+    """As a safetensors file."""
+    return safetensors.torch.save({name: value.cpu().contiguous().clone() for name, value in tensors.items()}, texts)
+
+
+def read_tensors(path: str | os.PathLike[str]) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The inverse of `serialised`. Raises `OSError` or `SafetensorError`."""
+    with safetensors.safe_open(path, "pt") as file:
+        return {name: file.get_tensor(name).clone() for name in file.keys()}, file.metadata() or {}  # noqa: SIM118

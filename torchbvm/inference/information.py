@@ -18,7 +18,7 @@ from torchbvm.numerics.stacks import select
 
 # The squared size of a large move, in standard errors, below which a parameter has no effect. The looser limit is for
 # one whose edges say so too: edges alone cannot tell, since a narrow box or a symmetry makes them equally good.
-_INVISIBLE, _FAINT = 1e-12, 1e-4
+INVISIBLE, _FAINT = 1e-12, 1e-4
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ def _at(problem: Problem, theta: Tensor, held: Tensor, inert: Tensor, averaged: 
 
     # A parameter that a large move would not show in the likelihood has no effect, whatever its correlations.
     effect = fisher.diagonal(0, -2, -1) * problem.moves(problem.to_natural(theta)).square()
-    determined = Determined.of(fisher, held, ~held & (effect < torch.where(inert, _FAINT, _INVISIBLE)))
+    determined = Determined.of(fisher, held, ~held & (effect < torch.where(inert, _FAINT, INVISIBLE)))
     bread = determined.inverse(expected)
     return Information(
         problem=problem,

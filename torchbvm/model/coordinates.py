@@ -1,6 +1,6 @@
 """The coordinates in which parameters are reported: a power of each natural value, or its logarithm."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 
@@ -33,13 +33,23 @@ class Coordinates:
 
     def __init__(self, choice: Choice, parameters: Parameters) -> None:
         choice = Powers(choice) if isinstance(choice, Mapping) else choice
-        self.base = choice.base if isinstance(choice, Powers) else choice
-        self.powers = _named(self.base, parameters)
+        base = choice.base if isinstance(choice, Powers) else choice
+        powers = _named(base, parameters)
         if isinstance(choice, Powers):
-            _raise_to(self.powers, choice.powers, parameters)
-        self.name = self.base if self.powers.equal(_named(self.base, parameters)) else "power"
+            _raise_to(powers, choice.powers, parameters)
+        self._define(base if powers.equal(_named(base, parameters)) else "power", base, powers, parameters.names)
+
+    @staticmethod
+    def restored(name: str, base: str, powers: Tensor, names: Sequence[str]) -> "Coordinates":
+        """From their own attributes, without a model."""
+        coordinates = object.__new__(Coordinates)
+        coordinates._define(name, base, powers, names)
+        return coordinates
+
+    def _define(self, name: str, base: str, powers: Tensor, names: Sequence[str]) -> None:
+        self.name, self.base, self.powers = name, base, powers
         forms = {0: "log {}", 1: "{}", -2: "1 / {}²"}
-        pairs = zip(self.powers.tolist(), parameters.names, strict=True)
+        pairs = zip(powers.tolist(), names, strict=True)
         self.labels = tuple(forms.get(power, f"{{}}^{power:.3g}").format(name) for power, name in pairs)
         self.logarithmic, self._unchanged = self.powers == 0, self.powers == 1
         self._exponents = self.powers.masked_fill(self.logarithmic, 1.0)

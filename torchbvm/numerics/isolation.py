@@ -14,8 +14,17 @@ GLOBAL_STATE = threading.RLock()
 
 @contextlib.contextmanager
 def autograd_available() -> Iterator[None]:
-    """Lets a public call differentiate even under the caller's ``no_grad`` or ``inference_mode``."""
-    with torch.inference_mode(False), torch.enable_grad():
+    """Lets a public call differentiate, at full precision, under the caller's no_grad, inference_mode or autocast."""
+    with torch.inference_mode(False), torch.enable_grad(), without_autocast():
+        yield
+
+
+@contextlib.contextmanager
+def without_autocast() -> Iterator[None]:
+    """Autocast spares float64, but would halve the precision of a user's code that computes in float32."""
+    with contextlib.ExitStack() as stack:
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(device, enabled=False))
         yield
 
 

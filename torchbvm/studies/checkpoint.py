@@ -7,12 +7,11 @@ import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-import safetensors
-import safetensors.torch
+from safetensors import SafetensorError
 from torch import Tensor
 
 from torchbvm.errors import ArgumentError, CheckpointError
-from torchbvm.files import write_atomically
+from torchbvm.files import read_tensors, serialised, write_atomically
 from torchbvm.text import listed
 
 _FORMAT = "1"
@@ -72,13 +71,8 @@ class Checkpoint:
             ) from error
 
 
-def serialised(tensors: Mapping[str, Tensor], texts: dict[str, str] | None = None) -> bytes:
-    return safetensors.torch.save({name: value.cpu().contiguous().clone() for name, value in tensors.items()}, texts)
-
-
 def _read(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     try:
-        with safetensors.safe_open(path, "pt") as file:
-            return {name: file.get_tensor(name).clone() for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
-    except (safetensors.SafetensorError, OSError) as error:
+        return read_tensors(path)
+    except (SafetensorError, OSError) as error:
         raise CheckpointError(f"Cannot read {path}: {error}. Delete that file, and run the study again.") from error
