@@ -1,14 +1,15 @@
 """Profile-likelihood intervals: the values of a parameter that a likelihood-ratio test does not reject."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import scipy.special
 import torch
 from torch import Tensor
 
-from torchbvm.errors import require_level
+from torchbvm.errors import ArgumentError, require_level
 from torchbvm.inference.information import information
 from torchbvm.inference.mle import MLE, mle
 from torchbvm.inference.search import Search, likelihood_optima
@@ -19,20 +20,50 @@ from torchbvm.text import interval, rounded, table
 _TOLERANCE = 2e-3  # in log likelihood, at an end: a thousandth of a standard error
 _CHEAP_ENTRIES = 200**2  # of the covariance
 _STEPS, _SECOND_OPINIONS, _OTHER_ENDS = 40, 6, 8
+_WITHIN, _BEYOND = 12, 4  # points of a curve on each side: up to the interval's end, and past it
+
+
+class Curves(NamedTuple):
+    """For k parameters, in the problem's coordinates."""
+
+    theta: Tensor  # (k, m), in order, through the estimate and the interval's ends
+    height: Tensor  # (k, m): the profile log likelihood, less the maximum
+    standard_error: Tensor  # (k,): in units of it, the quadratic approximation is -z² / 2
 
 
 @dataclass(frozen=True, repr=False)
 class Profile:
-    """Each tensor is (2, p): the lower ends, then the upper ones, in natural units."""
+    """Each tensor starts (2, p): the lower ends, then the upper ones, in natural units."""
 
     mle: MLE = field(repr=False)
     level: float
     interval: Tensor  # NaN where an end was not found
     open: Tensor  # booleans: the likelihood never falls far enough, so the end is that of the parameter's range
+    end_points: Tensor  # (2, p, p): the best values of all the parameters at each end
 
     @property
     def names(self) -> tuple[str, ...]:
         return self.mle.names
+
+    @property
+    def cutoff(self) -> float:
+        """How far the log likelihood falls at an end."""
+        return _cutoff(self.level)
+
+    @autograd_available()
+    def curves(self, indices: Sequence[int] | None = None) -> Curves:
+        """Of these parameters, or of all. They take further climbs, so the model is needed."""
+        count = len(self.names)
+        indices = range(count) if indices is None else indices
+        if not (isinstance(indices, Sequence) and indices and all(type(i) is int and 0 <= i < count for i in indices)):
+            raise ArgumentError(f"Give a list of parameters' indices, from 0 to {count - 1}, not {indices!r}.")
+        arms, rows = _Arms(self.mle, self.cutoff), list(indices)
+        wanted = torch.zeros_like(self.open)
+        wanted[:, rows] = True
+        x, heights = arms.sweep(arms.search.space.from_natural(self.end_points).flatten(0, 1), wanted.flatten())
+        theta = self.mle.problem.from_natural(arms.search.space.to_natural(x)).T[rows]
+        theta, order = theta.sort()
+        return Curves(theta, heights.T[rows].gather(1, order), information(self.mle.problem).standard_error[rows])
 
     def __repr__(self) -> str:
         sides = [
@@ -55,16 +86,18 @@ def profile(problem: Any, level: float = 0.95) -> Profile:
 
 def profile_around(estimate: MLE, level: float) -> Profile:
     problem = estimate.problem
-    arms = _Arms(Search(problem, problem.natural_likelihood), estimate, scipy.special.chdtri(1, 1 - level) / 2)
+    arms = _Arms(estimate, _cutoff(level))
     for _ in range(_SECOND_OPINIONS):
         arms.settle()
         if not arms.reconsider():
             break
-    ends = arms.search.space.to_natural(arms.ends)
-    at_edge = arms.at_edge.view(2, -1)
-    return Profile(
-        estimate, level, problem.priors.limits.where(at_edge, ends).where(arms.settled.view(2, -1), math.nan), at_edge
-    )
+    points, at_edge = arms.search.space.to_natural(arms.end_points), arms.at_edge.view(2, -1)
+    ends = problem.priors.limits.where(at_edge, points.diagonal(0, 1, 2)).where(arms.settled.view(2, -1), math.nan)
+    return Profile(estimate, level, ends, at_edge, points)
+
+
+def _cutoff(level: float) -> float:
+    return float(scipy.special.chdtri(1, 1 - level)) / 2
 
 
 class _Arms:
@@ -74,8 +107,10 @@ class _Arms:
     the distance of the nearest known to be outside.
     """
 
-    def __init__(self, search: Search, estimate: MLE, allowed_fall: float) -> None:
-        problem, region = search.problem, search.region
+    def __init__(self, estimate: MLE, allowed_fall: float) -> None:
+        problem = estimate.problem
+        search = Search(problem, problem.natural_likelihood)
+        region = search.region
         self.search, self._top, self._goal = search, estimate.log_likelihood, math.sqrt(2 * allowed_fall)
         self._peak = region.clamp(search.space.from_natural(estimate.natural))
         self._held = torch.ones_like(self._peak).diag().bool().repeat(2, 1)
@@ -96,9 +131,9 @@ class _Arms:
             self._move_in((roots < self._goal) & (self._distance(points) > self._distance(self._inside)), points, roots)
 
     @property
-    def ends(self) -> Tensor:
-        """(2, p)"""
-        return self._inside[self._held].view(2, -1)
+    def end_points(self) -> Tensor:
+        """(2, p, p)"""
+        return self._inside.unflatten(0, (2, -1))
 
     @property
     def at_edge(self) -> Tensor:
@@ -130,9 +165,7 @@ class _Arms:
         # The others go on as they have come so far, unless that does worse than staying.
         along = self._peak + (self._inside - self._peak) * (distance / near).nan_to_num(1.0, 1.0)[:, None]
         starts = torch.stack([self._inside, self.search.region.clamp(along)], 1)
-        starts = starts.where(~self._held[:, None], (self._peak + (self._sign * distance)[:, None])[:, None])
-        better = self.search.likelihood.value(starts[None])[0].argmax(1)
-        x, roots = self._maximised(starts.take_along_dim(better[:, None, None], 1), wanted)
+        x, roots = self._at(distance, starts, wanted)
         within = wanted & (roots < self._goal)
         self._move_in(within, x, roots)
         self._outside = distance.where(wanted & ~within, self._outside)
@@ -153,6 +186,34 @@ class _Arms:
         self._move_in(better, x, roots)
         self._outside = self._outside.masked_fill(better, math.inf)
         return bool(better.any())
+
+    def sweep(self, ends: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+        """Each parameter's values (m, p) from the peak to beyond these ends (A, p), and its profile's height there."""
+        reach = self._distance(ends)
+        steps = torch.arange(_WITHIN + _BEYOND + 1, dtype=reach.dtype, device=reach.device)[:, None] / _WITHIN
+        # Closer together near the peak, since an open end can be hundreds of standard errors away.
+        unit = self._first.minimum(reach).clamp_min(1e-300)
+        within = unit * (steps * (reach / unit).asinh()).sinh()
+        distances = within.where(steps <= 1, steps * reach).minimum(self._room)
+        best, roots = [self._peak.expand_as(ends)], [torch.zeros_like(reach)]
+        rivals = self._others.expand(len(ends), -1, -1)[:, :3]
+        for distance in distances[1:]:
+            x, root = self._at(distance, torch.cat([best[-1][:, None], ends[:, None], rivals], 1), wanted)
+            best, roots = [*best, x], [*roots, root]
+        # On the way back, another ridge that was joined late is followed for as long as it is the higher.
+        for step in range(len(best) - 2, 0, -1):
+            x, root = self._at(distances[step], best[step + 1][:, None], wanted)
+            best[step], roots[step] = x.where((root < roots[step])[:, None], best[step]), root.minimum(roots[step])
+        values, heights = self._peak.repeat(2) + self._sign * distances, -0.5 * torch.stack(roots).square()
+        return values.view(-1, len(self._peak))[1:], heights.view(-1, len(self._peak))[1:]
+
+    def _at(self, distance: Tensor, starts: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+        """`_maximised` at these distances (A,), from the most promising of each arm's starts (A, K, p)."""
+        starts = starts.where(~self._held[:, None], (self._peak + (self._sign * distance)[:, None])[:, None])
+        better = torch.zeros_like(wanted, dtype=torch.long)
+        if starts.shape[1] > 1:
+            better[wanted] = self.search.likelihood.value(starts[wanted][None])[0].argmax(1)
+        return self._maximised(starts.take_along_dim(better[:, None, None], 1), wanted)
 
     def _maximised(self, starts: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
         """The best point (A, p) from each arm's starts (A, K, p), with its parameter held, and the root there (A,)."""
