@@ -1,6 +1,9 @@
 """Results in, Matplotlib axes out."""
 
-from torchbvm.plots.densities import joint, marginal
+from torchbvm.plots.chains import traces
+from torchbvm.plots.densities import corner, joint, marginal, marginals
+from torchbvm.plots.integrals import integral
+from torchbvm.plots.profiles import profile
 from torchbvm.plots.trends import trend
 
-__all__ = ["joint", "marginal", "trend"]
+__all__ = ["corner", "integral", "joint", "marginal", "marginals", "profile", "traces", "trend"]

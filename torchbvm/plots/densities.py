@@ -1,89 +1,124 @@
 """A posterior, in the problem's coordinates, beside the normal distribution that the standard errors stand for."""
 
-import math
+import itertools
 from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from torchbvm.diagnostics import Report
 from torchbvm.errors import ArgumentError
 from torchbvm.inference.posterior import Posterior
-from torchbvm.plots.canvas import axes, position
+from torchbvm.plots.canvas import Chosen, Grid, Panels, Parameter, axes, position, selection
+from torchbvm.plots.labels import label_parameter
+from torchbvm.plots.panels import Normal, Scene
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_SHOWN = [0.0005, 0.9995]  # quantiles
-_MASSES = (0.95, 0.5)  # within the contours
-_NORMAL = {"color": "C1", "linestyle": "--", "label": "normal at the estimate"}
+_MOST_MARGINALS, _MOST_IN_CORNER = 24, 6
+_OBSERVED = {"color": "C1", "linestyle": "--", "label": "normal at the estimate"}
+_EXPECTED = {"color": "C1", "linestyle": "--", "label": "normal with D0⁻²"}
+_SANDWICH = {"color": "C2", "linestyle": "-.", "label": "normal with the sandwich"}
 
 
-def marginal(result: Report | Posterior, parameter: str | int = 0, ax: "Axes | None" = None) -> "Axes":
+def marginal(result: Report | Posterior, parameter: Parameter = 0, ax: "Axes | None" = None) -> "Axes":
     """One parameter's posterior density. A report adds the normal density of its estimate and standard error."""
-    posterior = _posterior_of(result)
-    index, points, ax = position(parameter, posterior.names), posterior.points, axes(ax)
-    values, (lower, upper) = points.points[:, index].cpu(), posterior.quantile(_SHOWN)[:, index].tolist()
-    if len(posterior.names) == 1:
-        ordered, order = values.sort()
-        shown = order[(ordered >= lower) & (ordered <= upper)]
-        ax.plot(values[shown], (points.log_density - points.log_totals[0]).exp().cpu()[shown], label="posterior")
-    else:
-        weights = points.weights[0].cpu()
-        ax.hist(values, 30, range=(lower, upper), density=True, weights=weights, alpha=0.6, label="posterior")
-    if isinstance(result, Report) and (error := float(result.wald.standard_error[index])) < math.inf:
-        centre = float(result.mle.theta[index])
-        ends = min(lower, centre - 3 * error), max(upper, centre + 3 * error)
-        x = torch.linspace(*ends, 400, dtype=values.dtype, device="cpu")
-        ax.plot(x, (-0.5 * ((x - centre) / error).square()).exp() / (error * math.sqrt(2 * math.pi)), **_NORMAL)  # type: ignore[arg-type]
-    ax.set_xlabel(posterior.problem.coordinates.labels[index], parse_math=False)
-    ax.set(ylabel="density", ylim=(0, None))
+    scene = _scene(result)
+    index, ax = position(parameter, scene.posterior.names), axes(ax)
+    scene.marginal(ax, index)
+    label_parameter(ax.xaxis, result.problem, index)
+    ax.set_ylabel("density")
     ax.legend()
     return ax
+
+
+def marginals(result: Report | Posterior, parameters: Chosen = None, ax: Panels = None) -> np.ndarray:
+    """(k,) axes: `marginal` for these parameters, or for up to 24."""
+    scene = _scene(result)
+    chosen, title = _selection(result, parameters, _MOST_MARGINALS)
+    grid = Grid(ax, len(chosen), 4, (2.7, 2.2))
+    for panel, index in zip(grid.axes, chosen, strict=True):
+        scene.marginal(panel, index)
+        label_parameter(panel.xaxis, result.problem, index)
+        panel.set_yticks([])
+        panel.locator_params("x", nbins=4)
+    grid.caption(title)
+    return grid.axes
 
 
 def joint(
-    result: Report | Posterior, parameters: tuple[str | int, str | int] = (0, 1), ax: "Axes | None" = None
+    result: Report | Posterior, parameters: tuple[Parameter, Parameter] = (0, 1), ax: "Axes | None" = None
 ) -> "Axes":
     """Two parameters' posterior: the regions that hold 50% and 95% if there are no others, or else draws.
 
-    A report adds the ellipses that hold as much of the normal distribution at its estimate.
+    A report adds the ellipses that hold as much of the normal distribution at its estimate: among draws, 95%.
     """
-    posterior = _posterior_of(result)
-    pair = [position(parameter, posterior.names) for parameter in parameters]
-    if not len(pair) == len(set(pair)) == 2:
+    scene = _scene(result)
+    pair, _ = _selection(result, parameters, 2)
+    if len(pair) != 2:
         raise ArgumentError(f"A joint plot takes two different parameters, not {parameters!r}.")
-    points, ax = posterior.points, axes(ax)
-    if len(posterior.names) == 2:
-        heights, order = points.log_density.cpu().sort(descending=True)
-        ranks = torch.searchsorted(points.weights[0].cpu()[order].cumsum(0), heights.new_tensor([0.999, *_MASSES]))
-        x, y = points.points.cpu()[order[: ranks[0]]][:, pair].T
-        ax.tricontourf(x, y, heights[: len(x)], heights[[*ranks[1:].tolist(), 0]], colors=["#aecde4", "#5b9bc8"])
-        ax.fill([], [], color="#5b9bc8", label="posterior")
-    else:
-        ax.plot(*posterior.sample(1000)[:, pair].T.cpu(), ".", alpha=0.3, label="posterior")
-    if isinstance(result, Report) and result.wald.standard_error[pair].isfinite().all():
-        covariance = result.wald.covariance[pair][:, pair]
-        ax.plot(*_ellipses(result.mle.theta[pair].cpu(), covariance.cpu()), **_NORMAL)  # type: ignore[arg-type]
-    labels = posterior.problem.coordinates.labels
-    ax.set_xlabel(labels[pair[0]], parse_math=False)
-    ax.set_ylabel(labels[pair[1]], parse_math=False)
+    scene.joint(ax := axes(ax), pair)
+    label_parameter(ax.xaxis, result.problem, pair[0])
+    label_parameter(ax.yaxis, result.problem, pair[1])
     ax.legend()
     return ax
 
 
-def _ellipses(centre: Tensor, covariance: Tensor) -> Tensor:
-    """(2, m): a closed curve for each of the masses, with a NaN after each to lift the pen."""
-    angles = torch.linspace(0, 2 * math.pi, 200, dtype=centre.dtype, device="cpu")
-    angles = torch.cat([angles, angles.new_tensor([math.nan])])
-    circles = [math.sqrt(-2 * math.log(1 - mass)) * torch.stack([angles.cos(), angles.sin()]) for mass in _MASSES]
-    return centre[:, None] + torch.linalg.cholesky(covariance) @ torch.cat(circles, 1)
+def corner(result: Report | Posterior, parameters: Chosen = None, ax: Panels = None) -> np.ndarray:
+    """(k, k) axes: these parameters, or up to 6, alone on the diagonal and in pairs below it.
+
+    A report adds the normal at its estimate with covariance D0⁻² and, if it was given a truth, with the sandwich.
+    """
+    scene = _scene(result, theorem=True)
+    chosen, title = _selection(result, parameters, _MOST_IN_CORNER)
+    count = len(chosen)
+    grid = Grid(ax, count**2, count, (1.9, 1.8) if count > 2 else (2.8, 2.6))
+    panels = grid.axes.reshape(count, count)
+    for row, column in itertools.product(range(count), repeat=2):
+        panel = panels[row, column]
+        if column > row:
+            panel.set_visible(False)
+            continue
+        panel.locator_params(nbins=3)
+        panel.xaxis.label.set_fontsize("small")
+        panel.yaxis.label.set_fontsize("small")
+        panel.tick_params(labelbottom=row == count - 1, labelleft=column == 0, labelsize="small")
+        if column == row:
+            scene.marginal(panel, chosen[row])
+            panel.set_yticks([])
+        else:
+            scene.joint(panel, [chosen[column], chosen[row]])
+            panel.yaxis.offsetText.set_visible(column == 0)
+        panel.xaxis.offsetText.set_visible(row == count - 1)
+        if row == count - 1:
+            label_parameter(panel.xaxis, result.problem, chosen[column])
+        if column == 0 < row:
+            label_parameter(panel.yaxis, result.problem, chosen[row])
+    grid.caption(title)
+    return panels
 
 
-def _posterior_of(result: Report | Posterior) -> Posterior:
+def posterior_of(result: Report | Posterior) -> Posterior:
     posterior = result.posterior if isinstance(result, Report) else result
     if not isinstance(posterior, Posterior):
         raise ArgumentError(f"This plot takes the result of diagnose or posterior, not a {type(result).__name__}.")
-    if not posterior.converged:
-        raise ArgumentError(f"The posterior is not reliable, so it is not drawn: {posterior.reason}. Allow more draws.")
     return posterior
+
+
+def _scene(result: Report | Posterior, theorem: bool = False) -> Scene:
+    """The normals are the ``theorem``'s, or else the one behind the standard errors."""
+    if not (posterior := posterior_of(result)).converged:
+        raise ArgumentError(f"The posterior is not reliable, so it is not drawn: {posterior.reason}. Allow more draws.")
+    if not isinstance(result, Report):
+        return Scene(posterior)
+    if not theorem:
+        return Scene(posterior, result.mle, [Normal(result.wald.covariance, _OBSERVED)])
+    information = result.information
+    # Without a truth the sandwich is D0⁻² by assumption, and drawing it would look like agreement.
+    sandwich = [Normal(information.sandwich, _SANDWICH)] if information.given_truth else []
+    return Scene(posterior, result.mle, [Normal(information.expected_covariance, _EXPECTED), *sandwich])
+
+
+def _selection(result: Report | Posterior, parameters: Chosen, most: int) -> tuple[list[int], str]:
+    least = (result.wald.mass, "mass in Wald") if isinstance(result, Report) else None
+    return selection(parameters, result.problem.names, most, least)

@@ -6,6 +6,7 @@ import torch
 
 from torchbvm.errors import ArgumentError
 from torchbvm.plots.canvas import axes, position
+from torchbvm.plots.labels import set_label, short_names
 from torchbvm.studies.simulation import Simulation
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ def trend(
     curves, title = torch.cat([study.average(name)[None], study.interval(name)]).cpu(), name
     if curves.dim() == 3:
         index = position(parameter, study.names)
-        curves, title = curves[..., index], f"{name} of {study.names[index]}"
+        curves, title = curves[..., index], f"{name} of {short_names(study.names)[index]}"
     sizes, order = torch.tensor(study.sizes, device="cpu").sort()
     (average, lower, upper), ax = curves[:, order], axes(ax)
     (line,) = ax.plot(sizes, average, "o-", label=label)
@@ -29,7 +30,7 @@ def trend(
     ax.set(xscale="log", xlabel="n")
     ax.set_xticks(sizes.tolist(), map(str, sizes.tolist()))
     ax.set_xticks([], minor=True)
-    ax.set_ylabel(title, parse_math=False)
+    set_label(ax.yaxis, title)
     if label is not None:
         for text in ax.legend().get_texts():
             text.set_parse_math(False)
