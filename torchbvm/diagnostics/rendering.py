@@ -1,8 +1,8 @@
-"""A report as text: context, a row for each parameter, the verdict, the findings, then the theorem's statistics."""
+"""What a report says, as sections, and those as text. `markup` writes the same sections as HTML."""
 
 import itertools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from torchbvm.diagnostics.ball import normal_tail
 from torchbvm.diagnostics.findings import ABOUT_COVERAGE, TRUSTWORTHY_MASS
@@ -37,21 +37,65 @@ _LABELS = {
 }
 
 
-def render(report: "Report") -> str:
+class Heading(NamedTuple):
+    text: str
+
+
+class Table(NamedTuple):
+    rows: list[list[str]]  # the first is the heading
+
+
+class Verdict(NamedTuple):
+    verdict: str
+    meaning: str
+
+
+class Labelled(NamedTuple):
+    lines: list[tuple[str, str]]  # a label, which may be empty, and its text
+
+
+class Numbered(NamedTuple):
+    items: list[str]
+
+
+type Section = Heading | Table | Verdict | Labelled | Numbered
+
+
+def sections(report: "Report") -> Iterator[Section]:
     problem = report.problem
-    heading = ["parameter", "estimate", "std. error", "Wald 95%", "posterior 95%", "mass in Wald"]
-    sections = [
+    yield Heading(
         f"{problem.model_name}: {problem.observations:,} observations, "
         f"{len(report.rows)} free parameter{'s' * (len(report.rows) > 1)}, "
-        f"maximum log likelihood {report.mle.log_likelihood:.2f}",
-        table([heading, *map(_cells, report.rows)]),
-        paragraph(f"{report.verdict.upper()}. {_MEANINGS[report.verdict]} {_advice(report)}", "Verdict: "),
-        "\n".join(paragraph(text, f"{label:<26}") for label, text in _two_questions(report)),
-        numbered(f"{finding.message} {finding.remedy}" for finding in report.findings),
-        _statistics(report) if report.errors else "",
-        "\n".join(paragraph(text, f"{label:<13}") for label, text in _context(report)),
-    ]
-    return "\n\n".join(filter(None, sections))
+        f"maximum log likelihood {report.mle.log_likelihood:.2f}"
+    )
+    heading = ["parameter", "estimate", "std. error", "Wald 95%", "posterior 95%", "mass in Wald"]
+    yield Table([heading, *map(_cells, report.rows)])
+    yield Verdict(report.verdict, f"{_MEANINGS[report.verdict]} {_advice(report)}")
+    yield Labelled(list(_two_questions(report)))
+    if report.findings:
+        yield Numbered([f"{finding.message} {finding.remedy}" for finding in report.findings])
+    if report.errors:
+        yield _statistics(report)
+    yield Labelled(list(_context(report)))
+
+
+def render(report: "Report") -> str:
+    return "\n\n".join(map(_text, sections(report)))
+
+
+def _text(section: Section) -> str:
+    match section:
+        case Heading(text):
+            return text
+        case Table(rows):
+            return table(rows)
+        case Verdict(verdict, meaning):
+            return paragraph(f"{verdict.upper()}. {meaning}", "Verdict: ")
+        case Labelled(lines):
+            width = 2 + max(len(label) for label, _ in lines)
+            return "\n".join(paragraph(text, label.ljust(width)) for label, text in lines)
+        case Numbered(items):
+            return numbered(items)
 
 
 def _advice(report: "Report") -> str:
@@ -102,7 +146,7 @@ def _cells(row: "Row") -> list[str]:
     ]
 
 
-def _statistics(report: "Report") -> str:
+def _statistics(report: "Report") -> Table:
     rows = [["distance from a normal posterior", "value", "error", "if normal"]]
     for name, label in _LABELS.items():
         ideal = f"{normal_tail(len(report.rows)):.3g}" if name == "tail_probability" else "0"
@@ -111,7 +155,7 @@ def _statistics(report: "Report") -> str:
             rows.append([label, *with_error(value, error), ideal])
         else:
             rows.append([label, "not resolved", "-", ideal])
-    return table(rows)
+    return Table(rows)
 
 
 def _priors(report: "Report") -> list[str]:
@@ -123,7 +167,10 @@ def _priors(report: "Report") -> list[str]:
 
 def _context(report: "Report") -> Iterator[tuple[str, str]]:
     problem, result = report.problem, report.posterior
-    yield "Estimates", f"{'restricted ' * (problem.likelihood == 'reml')}maximum likelihood, without priors; {_OBSERVED}"
+    yield (
+        "Estimates",
+        f"{'restricted ' * (problem.likelihood == 'reml')}maximum likelihood, without priors; {_OBSERVED}",
+    )
     coordinates, base = problem.coordinates, _COORDINATES[problem.coordinates.base]
     powers = f"{', '.join(coordinates.labels)}, for Wald intervals and distances; {base}, for flat priors"
     usual = f"{base}, for Wald intervals, flat priors and distances"

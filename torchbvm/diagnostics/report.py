@@ -1,17 +1,21 @@
 """The result of a diagnosis, as data."""
 
 import math
+import os
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from torchbvm.diagnostics import markup
 from torchbvm.diagnostics.assessment import STATISTICS
 from torchbvm.diagnostics.findings import ABOUT_COVERAGE, VERDICTS, Finding
 from torchbvm.diagnostics.model_check import ModelCheck
 from torchbvm.diagnostics.rendering import render
 from torchbvm.diagnostics.symptoms import predicted_coverage
 from torchbvm.diagnostics.wald import Wald
+from torchbvm.errors import ArgumentError, FileError
+from torchbvm.files import write_atomically
 from torchbvm.inference.information import Information
 from torchbvm.inference.mle import MLE
 from torchbvm.inference.posterior import Posterior
@@ -91,8 +95,23 @@ class Report:
             }
         )
 
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """As one page that holds its plots, and needs no script, network or other file."""
+        from torchbvm.plots.page import pictures  # plots depend on reports
+
+        if not isinstance(path, str | os.PathLike):
+            raise ArgumentError(f'save_html takes a path, such as "report.html", not a {type(path).__name__}.')
+        content = markup.page(self, pictures(self)).encode(errors="replace")
+        try:
+            write_atomically(path, content)
+        except (OSError, ValueError) as error:
+            raise FileError(f"Cannot write {os.fspath(path)!r}: {error}. Give a file in a writable folder.") from error
+
     def __repr__(self) -> str:
         return render(self)
+
+    def _repr_html_(self) -> str:
+        return markup.fragment(self)
 
 
 def _plain(value: Any) -> Any:
