@@ -24,7 +24,8 @@ class Fingerprint(NamedTuple):
     def of(problem: Problem) -> "Fingerprint":
         space, typical = problem.scales.search_space, problem.scales.near_typical(3)
         lower, upper = box = problem.priors.search_box
-        spread = space.to_natural(torch.lerp(*space.from_natural(box), typical.new_tensor([[0.3], [0.5], [0.8]])))
+        low, high = space.from_natural(box)
+        spread = space.to_natural(low.lerp(high, typical.new_tensor([[0.3], [0.5], [0.8]])))
         inside = typical.where((typical > lower) & (typical < upper), spread)
         points = torch.cat([typical, problem.live.parameters.current[None]])
         return Fingerprint(points, inside, dict(_parts(problem, points, inside)))

@@ -80,7 +80,7 @@ def encoded(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
             return encoded(value.item(), path, tensors)
         case Mapping():
             return {"dictionary": each(value)}
-        case tuple() | list():
+        case tuple() | list() if not hasattr(value, "_fields"):  # or a record that is not listed would lose its names
             return [encoded(item, f"{path}/{index}", tensors) for index, item in enumerate(value)]
         case float() if not math.isfinite(value):
             return {"float": str(value)}

@@ -86,8 +86,9 @@ class Description(NamedTuple):
                 f"The prior on {listed(missing)} is of a class that a file cannot hold. Pass the same Problem as "
                 "before, in place of the model: load(path, Problem(model, prior=...))."
             )
+        options: dict[str, Any] = self.options | {"prior": priors}
         try:
-            return Problem(model, **self.options | {"prior": priors})
+            return Problem(model, **options)
         except ArgumentError as error:
             raise ModelError(f"The options in the file do not suit this model, so it is another. {error}") from error
 

@@ -46,8 +46,8 @@ def _draws(posterior: Posterior, seed: int) -> Tensor:
     points = posterior.points
     if posterior.chains:
         return points.points.unflatten(0, (posterior.chains, -1))
-    worth = posterior.ess.nan_to_num(0.0).min()
-    if points.random:  # even Sobol points know no more about the tails than their weights allow
-        worth = worth.minimum(kish_size(points.log_weights[0]))
     # ArviZ takes shuffled draws as independent. Half leaves room for the noise of resampling, and of its estimate.
-    return posterior.sample(int((worth / 2).clamp(1, _MOST_DRAWS)), seed)[None]
+    count = posterior.ess.nan_to_num(0.0).min() / 2
+    if points.random:  # Sobol points give a mean more precisely than their weights suggest, but not the tails
+        count = count.minimum(kish_size(points.log_weights[0]))
+    return posterior.sample(int(count.clamp(1, _MOST_DRAWS)), seed)[None]
