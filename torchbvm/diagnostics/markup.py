@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 # Text takes its colour from the notebook, and every tint is translucent, so that any theme will do.
 _STYLE = """
-.torchbvm { line-height: 1.45; max-width: 66em; overflow-wrap: anywhere; }
+.torchbvm { line-height: 1.45; max-width: 72em; overflow-wrap: anywhere; }
 .torchbvm > * { margin: 0 0 1em; }
 .torchbvm .heading { font-weight: 600; }
 .torchbvm .table { overflow-x: auto; }
@@ -20,7 +20,7 @@ _STYLE = """
 .torchbvm table :is(th, td) { padding: .25em .7em; text-align: right; white-space: nowrap;
   border-bottom: 1px solid #8884; font-variant-numeric: tabular-nums; }
 .torchbvm table th { font-weight: 600; border-bottom-color: #888; }
-.torchbvm table tr > :first-child { text-align: left; white-space: normal; min-width: 14em; }
+.torchbvm table tr > :first-child { text-align: left; }
 .torchbvm .verdict { padding: .6em .9em; border-left: 5px solid #888; background: #8882; }
 .torchbvm .trustworthy { border-color: #2a5; background: #2a52; }
 .torchbvm .marginal { border-color: #e90; background: #e902; }
@@ -33,7 +33,7 @@ _STYLE = """
 """
 _PAGE_STYLE = """
 html { color-scheme: light dark; font: 15px system-ui, sans-serif; }
-body { max-width: 66em; margin: 2em auto; padding: 0 1em; }
+body { max-width: 72em; margin: 2em auto; padding: 0 1em; }
 """
 _NOTHING_FETCHED = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 

@@ -39,34 +39,37 @@ class Grid:
     """``count`` axes in rows of up to ``columns``, each about ``size`` inches if they are made here."""
 
     def __init__(self, given: Panels, count: int, columns: int, size: tuple[float, float]) -> None:
-        self._figure: Any = matplotlib_module("pyplot").figure() if given is None else None
+        figure: Any = matplotlib_module("pyplot").figure() if given is None else None
         if isinstance(given, matplotlib_module("figure").Figure) and not given.axes:
-            self._figure = given
-        if self._figure is None:
+            figure = given
+        if figure is None:
             self.axes = np.array(given, dtype=object).ravel()
             if len(self.axes) != count or not all(isinstance(ax, matplotlib_module("axes").Axes) for ax in self.axes):
                 raise ArgumentError(f"This plot has {count} panels. Give ax= that many axes, or an empty Figure.")
             return
         rows = math.ceil(count / columns)
         columns = math.ceil(count / rows)
-        self._figure.set_layout_engine("constrained")
-        self._figure.set_size_inches(max(_LEAST_WIDTH, columns * size[0]), rows * size[1] + 0.6)
-        cells = self._figure.add_gridspec(rows, columns)
-        self.axes = np.array([self._figure.add_subplot(cells[index]) for index in range(count)])
+        figure.set_layout_engine("constrained")
+        figure.set_size_inches(max(_LEAST_WIDTH, columns * size[0]), rows * size[1] + 0.6)
+        cells = figure.add_gridspec(rows, columns)
+        self.axes = np.array([figure.add_subplot(cells[index]) for index in range(count)])
 
     def caption(self, title: str) -> None:
-        """One legend for all the panels. A figure that is laid out by the user gets no title."""
+        """One legend for all the panels. It and a title go around them only if their figure can make room."""
         entries = {
             label: handle for ax in self.axes for handle, label in zip(*ax.get_legend_handles_labels(), strict=True)
         }
-        if self._figure is None:
-            self.axes[0].legend(entries.values(), entries, fontsize="small")
+        figure = self.axes[0].get_figure(root=False)
+        if set(figure.axes) != set(self.axes) or figure.legends or not figure.get_constrained_layout():
+            if entries:
+                self.axes[0].legend(entries.values(), entries, fontsize="x-small")
             return
-        if title:
-            self._figure.suptitle(title, fontsize="medium", wrap=True)
+        if title and not figure.get_suptitle():
+            figure.suptitle(title, fontsize="medium", wrap=True)
         if entries:
-            options = {"loc": "outside lower center", "ncols": 4, "frameon": False, "fontsize": "small"}
-            self._figure.legend(entries.values(), entries, **options)
+            figure.legend(
+                entries.values(), entries, loc="outside lower center", ncols=4, frameon=False, fontsize="small"
+            )
 
 
 def remark(ax: "Axes", lines: Iterable[str]) -> None:

@@ -29,15 +29,16 @@ def set_label(axis: "Axis", text: str) -> None:
     axis.set_label_text(_wrapped(text, width), parse_math=False, usetex=False)
 
 
-def short_names(names: Sequence[str]) -> Sequence[str]:
+def short_names(names: Sequence[str]) -> list[str]:
     """Each name's last part, after only those modules that set it apart from others that end alike."""
     paths = [re.split(r"\.(?!\d+\.)", name) for name in names]  # "kernels.0" is one module
     endings = [path[-1].partition("[")[0] for path in paths]
     short = []
     for path, ending in zip(paths, endings, strict=True):
-        alike = [other for other, its in zip(paths, endings, strict=True) if its == ending]
-        short.append(".".join([*(part for part in path[:-1] if any(part not in other for other in alike)), path[-1]]))
-    return short if len(set(short)) == len(names) else names
+        alike = [other[:-1] for other, its in zip(paths, endings, strict=True) if its == ending]
+        modules = [part for i, part in enumerate(path[:-1]) if any(other[i : i + 1] != [part] for other in alike)]
+        short.append(".".join([*modules, path[-1]]))
+    return short
 
 
 def _wrapped(text: str, width: int) -> str:

@@ -99,7 +99,7 @@ class Scene:
             if not left <= (centre := float(self._centre[index])) <= right:
                 remarks.append(f"estimate off scale, at {centre:.3g}")
             if not has_normal:
-                remarks.append("on a boundary" if self._estimate.at_boundary[index] else "no standard error")
+                remarks.append("estimate on a boundary" if self._estimate.at_boundary[index] else "no standard error")
         return remarks
 
 
