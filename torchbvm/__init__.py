@@ -4,14 +4,17 @@ from torchbvm import diagnostics, kernels, plots, quadrature
 from torchbvm.advice.advise import Advice, advise
 from torchbvm.diagnostics import Finding, Report, diagnose
 from torchbvm.diagnostics.model_check import ModelCheck, check
-from torchbvm.errors import ArgumentError, CheckpointError, Error, IntegrandError, ModelError, TooLargeError
+from torchbvm.errors import ArgumentError, CheckpointError, Error, FileError, IntegrandError, ModelError, TooLargeError
 from torchbvm.inference.compare import Comparison, compare
 from torchbvm.inference.derived import Derived, derived
 from torchbvm.inference.information import Information, information
 from torchbvm.inference.mle import MLE, mle
 from torchbvm.inference.posterior import Posterior, posterior
+from torchbvm.inference.prediction import Prediction, predict
 from torchbvm.inference.profile import Profile, profile
 from torchbvm.inference.sandwich import sandwich_posterior
+from torchbvm.inference.training import standard_errors
+from torchbvm.interop.saving import load, save
 from torchbvm.model.coordinates import Powers
 from torchbvm.model.priors import Box
 from torchbvm.model.problem import Problem
@@ -38,6 +41,7 @@ __all__ = [
     "Comparison",
     "Derived",
     "Error",
+    "FileError",
     "Finding",
     "Grid",
     "Importance",
@@ -47,6 +51,7 @@ __all__ = [
     "ModelError",
     "Posterior",
     "Powers",
+    "Prediction",
     "Problem",
     "Profile",
     "Report",
@@ -62,11 +67,15 @@ __all__ = [
     "diagnostics",
     "information",
     "kernels",
+    "load",
     "mle",
     "plots",
     "posterior",
+    "predict",
     "profile",
     "quadrature",
     "sandwich_posterior",
+    "save",
     "simulate",
+    "standard_errors",
 ]

@@ -58,5 +58,5 @@ def differences(function, point, step=2e-4):
 
 def assert_near(actual, expected, tolerance):
     """Relative to the largest expected element."""
-    expected = torch.as_tensor(expected, dtype=torch.float64, device=actual.device)
+    expected = torch.as_tensor(expected, dtype=torch.float64, device=actual.device).detach()
     torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance * float(expected.abs().max()))

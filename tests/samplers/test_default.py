@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import gpytorch
 import pytest
 import torch
 
@@ -9,6 +10,7 @@ import torchbvm as bvm
 from scripts.hard_problems import hard_problem
 from scripts.workloads import WORKLOADS, Model
 from tests.model.more_models import plain
+from tests.zoo import PlainGP, scaled
 from torchbvm.inference import cascade
 
 
@@ -102,3 +104,26 @@ def test_threads_change_nothing():
 def test_bad_arguments(call, words):
     with pytest.raises(bvm.ArgumentError, match=words):
         call()
+
+
+def growing(count):
+    x = torch.rand(60, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(3))
+    y = (5 * x[:, 0]).sin() + x[:, 1] * x[:, 2] + 0.1 * (40 * x.sum(1)).sin()
+    prior = gpytorch.priors.LogNormalPrior(0.0, 1.5)
+    return PlainGP(x[:count], y[:count], scaled(gpytorch.kernels.MaternKernel(ard_num_dims=4, lengthscale_prior=prior)))
+
+
+@pytest.mark.parametrize("earlier", [6, 58])
+def test_a_warm_start_gives_the_same_posterior_however_poor_it_is(earlier):
+    start, problem = bvm.posterior(growing(earlier), progress=False), bvm.Problem(growing(60))
+    cold, warm = (bvm.posterior(problem, progress=False, seed=seed, start=s) for seed, s in enumerate([None, start]))
+    assert warm.converged
+    assert ((cold.mean - warm.mean).abs() < 4 * cold.mcse.hypot(warm.mcse)).all()
+    assert (cold.log_evidence - warm.log_evidence).abs() < 4 * cold.log_evidence_error.hypot(warm.log_evidence_error)
+    assert earlier < 58 or warm.evaluations < cold.evaluations
+
+
+def test_a_start_with_other_parameters_is_refused():
+    start = bvm.posterior(bvm.Problem(growing(8), fixed=["covar_module", "mean_module"]), progress=False)
+    with pytest.raises(bvm.ArgumentError, match="same parameters"):
+        bvm.posterior(growing(9), start=start)

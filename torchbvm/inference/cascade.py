@@ -8,6 +8,7 @@ import torch
 
 from torchbvm.errors import ArgumentError
 from torchbvm.inference.target import PosteriorTarget
+from torchbvm.inference.warm_start import Start, warm_sketch
 from torchbvm.model.problem import Problem
 from torchbvm.numerics.weighted import WeightedPoints
 from torchbvm.samplers.contract import Job, Method, Run
@@ -28,6 +29,7 @@ class Attempt(NamedTuple):
 class Trial(NamedTuple):
     """One method on some data sets, all of which it served, or on one that it failed."""
 
+    method: Method
     run: Run
     attempts: list[Attempt]
 
@@ -37,7 +39,7 @@ class Trial(NamedTuple):
 
 
 def posteriors(
-    problem: Problem, method: Method | None, generator: torch.Generator, progress: bool
+    problem: Problem, method: Method | None, generator: torch.Generator, progress: bool, start: Start | None = None
 ) -> Iterator[tuple[Trial, ...]]:
     """The problem's data sets in groups, each with the methods that it went through. One that fails goes on alone."""
     target = PosteriorTarget(problem)
@@ -52,19 +54,20 @@ def posteriors(
                 )
             ]
             if passed := [row for row, attempt in enumerate(attempts) if attempt.failure is None]:
-                yield (*earlier, Trial(run[passed], [attempts[row] for row in passed]))
+                yield (*earlier, Trial(methods[0], run[passed], [attempts[row] for row in passed]))
             for row, attempt in enumerate(attempts):
                 if attempt.failure is None:
                     continue
-                alone = Trial(run[[row]], [attempt])
+                alone = Trial(methods[0], run[[row]], [attempt])
                 if len(methods) == 1 or attempt.failure == _SINGULAR:  # no other could factorise those matrices either
                     yield (*earlier, alone)
                 else:
                     next_job = job._replace(data=alone.run.data, sketch=alone.run.sketch())
                     yield from cascade(next_job, methods[1:], (*earlier, alone))
 
-    everyone = Job(target, problem.natural_likelihood.data_sets, generator, None, progress)
-    return cascade(everyone, [method] if method else _cheapest_first(len(problem.names)), ())
+    methods = [method] if method else _cheapest_first(len(problem.names))
+    sketch = warm_sketch(target, start) if start and not isinstance(methods[0], Grid) else None
+    return cascade(Job(target, problem.natural_likelihood.data_sets, generator, sketch, progress), methods, ())
 
 
 def require_method(method: object, dimension: int) -> None:

@@ -6,12 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchbvm.errors import ArgumentError, require_count
-from torchbvm.inference.cascade import Attempt, _cheapest_first, posteriors, require_method
+from torchbvm.errors import ArgumentError, needing, require_count
+from torchbvm.inference.cascade import Attempt, posteriors, require_method
+from torchbvm.inference.warm_start import Start
+from torchbvm.model.batched import batched_model
 from torchbvm.model.problem import Problem, as_problem
+from torchbvm.numerics.compression import CANDIDATES, representatives
 from torchbvm.numerics.isolation import autograd_available, new_generator
+from torchbvm.numerics.sobol import fixed_points
+from torchbvm.numerics.stacks import mapped
 from torchbvm.numerics.weighted import WeightedPoints, resample
 from torchbvm.samplers.contract import Method
+from torchbvm.text import listed
+
+COMPONENTS, _MOST_COMPONENTS = 32, 10_000
 
 
 @dataclass(frozen=True)
@@ -82,24 +90,53 @@ class Posterior:
 
         return to_arviz(self, natural, seed)
 
+    def to_botorch(self, components: int = COMPONENTS, strict: bool = True) -> Any:
+        """A BoTorch model that averages over the hyperparameters. The arguments are those of `predict`."""
+        with needing("botorch", "BoTorch"):
+            from torchbvm.interop.botorch_model import to_botorch
+
+        return to_botorch(self, components, strict)
+
+    def to_model(self, components: int = COMPONENTS, strict: bool = True) -> Any:
+        """A copy of the user's model, with a first batch axis of equally likely hyperparameters."""
+        return batched_model(self.problem, self.components(components, strict))
+
+    @autograd_available()
+    def components(self, count: int = COMPONENTS, strict: bool = True, seed: int = 0) -> Tensor:
+        """(count, p) equally likely natural values that together stand for it. REML's coefficients are among them."""
+        require_count("components", count, 1, _MOST_COMPONENTS)
+        if strict and not self.converged:
+            raise ArgumentError(
+                f"This posterior failed its checks, so predictions from it may mislead: {self.reason}. Give its "
+                "parameters priors or allow more draws; or pass strict=False to use it as it is."
+            )
+        theta, contrasts = self.sample(max(count, CANDIDATES), seed), self.problem.contrasts
+        sizes = [theta.shape[1], len(contrasts.names) if contrasts else 0]
+        normal = torch.special.ndtri(fixed_points(len(theta), 1 + sizes[1], theta.device)[:, 1:])
+        draws = torch.cat([theta, normal], 1)
+        draws = draws if count >= CANDIDATES else draws[representatives(draws, count)]
+        return self.problem.completed(*draws.split(sizes, 1))
+
 
 @autograd_available()
-def posterior(problem: Any, method: Method | None = None, seed: int = 0, progress: bool = True) -> Posterior:
+def posterior(
+    problem: Any, method: Method | None = None, seed: int = 0, progress: bool = True, start: Posterior | None = None
+) -> Posterior:
     """The posterior of a model's or a `Problem`'s hyperparameters.
 
     Args:
         method: `Importance`, `Grid`, `NUTS`, `HMC` or `BatchedHMC`. By default the first three are tried from the
             cheapest on, each starting from what the one before has learned, until one passes its checks.
+        start: the posterior of the same parameters given similar data. It saves time, and does not affect the answer.
     """
     generator = new_generator(seed)
     problem = as_problem(problem)
     require_method(method, len(problem.names))
-    (trials,) = posteriors(problem, method, generator, progress)
+    (trials,) = posteriors(problem, method, generator, progress, None if start is None else _start(start, problem))
     trial = trials[-1]
     if not trial.converged:  # the least bad
         trial = min(trials, key=lambda trial: float(trial.run.points.largest_error))
-    methods = {type(each).__name__: each for each in ([method] if method else _cheapest_first(len(problem.names)))}
-    chains = getattr(methods[trial.attempts[0].method], "chains", None)
+    chains = getattr(trial.method, "chains", None)
     points = trial.run.points[0] if chains else trial.run.points[0].without_empty_points()
     return Posterior(
         problem=problem,
@@ -110,6 +147,13 @@ def posterior(problem: Any, method: Method | None = None, seed: int = 0, progres
         attempts=tuple(each.attempts[0] for each in trials),
         chains=chains,
     )
+
+
+def _start(earlier: Posterior, problem: Problem) -> Start:
+    if not isinstance(earlier, Posterior) or earlier.names != problem.names:
+        raise ArgumentError(f"start= takes a Posterior of the same parameters: {listed(problem.names)}.")
+    natural = earlier.problem.to_natural(earlier.points.points)
+    return Start(*mapped(lambda tensor: tensor.to(problem.device), (natural, earlier.points)), bool(earlier.chains))
 
 
 def problem_of(given: Any) -> Problem:

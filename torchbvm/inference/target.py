@@ -18,6 +18,7 @@ from torchbvm.model.locations import locations
 from torchbvm.model.problem import Problem
 from torchbvm.numerics.batching import in_chunks
 from torchbvm.numerics.gaussian import Expansion
+from torchbvm.numerics.sobol import fixed_points
 from torchbvm.numerics.stacks import over_points
 from torchbvm.samplers.contract import Evaluation, Target
 
@@ -64,6 +65,11 @@ class PosteriorTarget(Target):
         value, gradient, at_origin, u = in_chunks(self._first_order, v, data, entries=self._likelihood.entries // 2)
         self._count(at_origin, u, data)
         return _or_rejected(value), gradient
+
+    def guessed(self, natural: Tensor) -> Tensor:
+        """Points v (N, p) with these natural values, but for locations drawn anew. They are NaN outside Θ."""
+        normal = torch.special.ndtri(fixed_points(len(natural), 1 + len(self._indices), natural.device)[:, 1:])
+        return self._density.space.from_natural(natural).index_copy(1, self._indices, normal)
 
     def tallies(self, data: Tensor) -> list[Tally]:
         """For each of these data sets, since it was last asked about."""

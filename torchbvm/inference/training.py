@@ -15,10 +15,10 @@ from torchbvm.inference.determined import Determined
 from torchbvm.inference.information import INVISIBLE
 from torchbvm.model.live import LiveModel
 from torchbvm.model.parameters import Parameters
-from torchbvm.model.problem import Problem, _names
+from torchbvm.model.problem import Problem, as_names
 from torchbvm.numerics.gaussian import Gaussian, Moments, trace_products
 from torchbvm.numerics.isolation import autograd_available, borrowed_generator
-from torchbvm.numerics.likelihood import _derivatives, _pull_back
+from torchbvm.numerics.likelihood import derivatives, pull_back
 from torchbvm.numerics.sobol import fixed_points
 
 _ON_BOUND = 0.1  # standard errors
@@ -39,7 +39,7 @@ def standard_errors(model: Any, fixed: Iterable[str] = ()) -> dict[str, float]:
     """
     if isinstance(model, Problem):
         raise ArgumentError("A Problem holds a copy of the model, which does not train. Pass the model, and fixed=.")
-    fixed = list(_names(fixed))
+    fixed = list(as_names(fixed))
     live = LiveModel(model, fixed, None)
     parameters, natural = live.parameters, live.parameters.current
     moves = natural.where(parameters.positive & (natural > 0), natural.abs().clamp_min(1))  # large but not wild
@@ -91,10 +91,10 @@ def _linearised(function: Callable[[Tensor], Moments], natural: Tensor) -> tuple
     natural = natural.clone().requires_grad_()
     moments = function(natural)
     cotangents = Moments(*(torch.zeros_like(part, requires_grad=True) for part in moments))
-    gradient = _pull_back(moments, cotangents, natural, create_graph=True)
+    gradient = pull_back(moments, cotangents, natural, create_graph=True)
     slopes = Moments(*(part.new_empty(len(natural), *part.shape[1:]) for part in moments))
     for index, element in enumerate(gradient):
-        slopes.mean[index], slopes.covariance[index] = (part[0] for part in _derivatives(element, cotangents))
+        slopes.mean[index], slopes.covariance[index] = (part[0] for part in derivatives(element, cotangents))
     return Moments(*(part.detach() for part in moments)), slopes
 
 

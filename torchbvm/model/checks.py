@@ -54,7 +54,7 @@ def check_size(model: Any, parameters: int, device: torch.device, rows: int | No
     if parameters > MAX_PARAMETERS:
         raise TooLargeError(
             f"The model has {parameters:,} free parameters and the limit is {MAX_PARAMETERS}. Hold a neural "
-            'network fixed by naming its module: Problem(model, fixed=["feature_extractor"]).'
+            'network fixed by naming its module: fixed=["feature_extractor"], as an argument of Problem.'
         )
     shape = model.train_targets.shape
     rows = rows or model.train_inputs[0].shape[-2]
@@ -72,4 +72,13 @@ def check_memory(blocks: int, size: int, parameters: int, columns: int, device: 
             f"The exact likelihood of {size:,} observations with {parameters} parameters needs about "
             f"{needed / 2**30:,.1f} GiB, and {device} has {available / 2**30:,.1f} GiB free. Use a subset of about "
             f"{int(size * math.sqrt(available / needed)):,} observations, or hold parameters with fixed=."
+        )
+
+
+def check_bytes(needed: int, device: torch.device, job: str) -> None:
+    """Asking for the free memory takes longer than a small job."""
+    if needed > 2**27 and needed > (available := free_memory(device)):
+        raise TooLargeError(
+            f"{job} need about {needed / 2**30:,.1f} GiB, and {device} has {available / 2**30:,.1f} GiB free. "
+            "Ask for fewer."
         )

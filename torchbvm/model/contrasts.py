@@ -98,10 +98,9 @@ class Contrasts:
         point[self._indices] += covariance @ gradient[0]
         return point, Coefficients(self.names, point[self._indices], covariance)
 
-    def drawn(self, natural: Tensor, generator: torch.Generator) -> Tensor:
-        """The same, with the coefficients drawn from their posterior."""
+    def drawn(self, natural: Tensor, normal: Tensor) -> Tensor:
+        """The same, with the coefficients drawn from their posterior, by standard normal numbers (k,)."""
         point, fit = self.completed(natural)
-        normal = torch.randn(len(self.names), generator=generator, dtype=torch.float64, device="cpu").to(point)
         return point.index_add(0, self._indices, torch.linalg.cholesky(fit.covariance) @ normal)
 
     def _applied(self, values: Tensor) -> Tensor:

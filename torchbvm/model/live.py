@@ -11,6 +11,7 @@ from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import Kernel
 from gpytorch.likelihoods import HadamardGaussianLikelihood, Likelihood
 from gpytorch.likelihoods.noise_models import FixedGaussianNoise
+from gpytorch.models import ExactGP
 from linear_operator.utils.warnings import NumericalWarning
 from torch import Tensor
 
@@ -20,14 +21,14 @@ from torchbvm.model.checks import check_model, check_size
 from torchbvm.model.observations import Observations
 from torchbvm.model.parameters import Parameters
 from torchbvm.model.private_copy import convert, isolated_copy
-from torchbvm.numerics.isolation import GLOBAL_STATE, borrowed_generator
+from torchbvm.numerics.isolation import GLOBAL_STATE, borrowed_generator, without_autocast
 
 
 class LiveModel:
     def __init__(self, model: Any, fixed: Iterable[str], device: torch.device | None) -> None:
         check_model(model)
         self.device = device or model.train_targets.device
-        self.model = _prepared_copy(model, self.device)
+        self.model = prepared_copy(model, self.device)
         self.parameters = Parameters(self.model, fixed)
         check_size(self.model, len(self.parameters.names), self.device)
         self.jittered = False  # whether GPyTorch has added jitter inside the model's own code
@@ -88,7 +89,7 @@ def marginal_of(model: Any, device: torch.device) -> Callable[[tuple[Tensor, ...
 @torch.no_grad()
 def ready_copy(model: Any, device: torch.device) -> Any:
     """An exact one in float64 and train mode, to be called under `exact_settings`."""
-    private = _prepared_copy(model, device)
+    private = prepared_copy(model, device)
     substitutes.install(private)
     # Some kernels draw random features on first use.
     with borrowed_generator(0, device), exact_settings(device), scalings_frozen(private):
@@ -99,8 +100,8 @@ def ready_copy(model: Any, device: torch.device) -> Any:
 @contextlib.contextmanager
 def scalings_frozen(model: Any) -> Iterator[None]:
     """Inside, whatever rescales its inputs by what it sees, as BoTorch's ``Normalize`` does, learns nothing new."""
-    keep = (Kernel, Likelihood)  # these cache, or change, in eval mode
-    learning = [part for part in model.modules() if part.training and part is not model and not isinstance(part, keep)]
+    keep = (Kernel, Likelihood, ExactGP)  # these cache, or change, in eval mode
+    learning = [part for part in model.modules() if part.training and not isinstance(part, keep)]
     try:
         for part in learning:
             part.training = False
@@ -122,7 +123,7 @@ def _trained_on(model: Any, inputs: tuple[Tensor, ...]) -> Iterator[None]:
 @contextlib.contextmanager
 def exact_settings(device: torch.device) -> Iterator[list[warnings.WarningMessage]]:
     """Makes GPyTorch exact, eager and twice differentiable. Yields the warnings that it gives meanwhile."""
-    with GLOBAL_STATE, contextlib.ExitStack() as stack:
+    with GLOBAL_STATE, without_autocast(), contextlib.ExitStack() as stack:
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float64)  # for kernels that make tensors without naming a dtype
         if torch.get_default_device() != device:
@@ -141,6 +142,10 @@ def _marginal(model: Any, inputs: tuple[Tensor, ...]) -> MultivariateNormal:
     prior = model(*inputs)
     if hasattr(model, "transform_inputs"):  # BoTorch shows the likelihood the transformed inputs
         inputs = tuple(map(model.transform_inputs, inputs))
+    return with_noise(model, prior, inputs)
+
+
+def with_noise(model: Any, prior: MultivariateNormal, inputs: tuple[Tensor, ...]) -> MultivariateNormal:
     if len(inputs) > 1 and isinstance(model.likelihood, HadamardGaussianLikelihood):
         inputs = (_task_indices(inputs),)  # it would truncate the first input to integers, whatever that holds
     return model.likelihood(prior, *inputs)
@@ -191,7 +196,7 @@ def checked_marginal(model: Any, inputs: tuple[Tensor, ...]) -> MultivariateNorm
     return marginal
 
 
-def _prepared_copy(original: Any, device: torch.device) -> Any:
+def prepared_copy(original: Any, device: torch.device) -> Any:
     model = isolated_copy(original)
     model.train()  # before the conversion: BoTorch swaps its untransformed inputs back in here
     for module in model.modules():

@@ -24,7 +24,7 @@ class Observations:
         seen = ~flat.isnan()
         self.count = int(seen.sum())
         self.shared = math.prod(marginal.batch_shape) == 1 and bool((seen == seen[0]).all())
-        self._blocks = marginal.batch_shape if self.shared else self._batch
+        self.blocks = marginal.batch_shape if self.shared else self._batch
         # Blocks must keep one size, so only what is missing from all of them can be cut out.
         anywhere = seen.any(0)
         self._kept = None if anywhere.all() else anywhere.nonzero()[:, 0]
@@ -72,7 +72,7 @@ class Observations:
 
     def as_blocks(self, matrix: Tensor) -> Tensor:
         """A covariance of all the targets to that of the observed ones, (b, n, n)."""
-        matrix = matrix.expand(*self._blocks, -1, -1).reshape(-1, self._size, self._size)
+        matrix = matrix.expand(*self.blocks, -1, -1).reshape(-1, self._size, self._size)
         if self._kept is not None:
             matrix = matrix.index_select(1, self._kept).index_select(2, self._kept)
         return matrix if self._present is None else matrix * (self._present[:, :, None] & self._present[:, None])
@@ -81,8 +81,8 @@ class Observations:
         """The observed values' mean (b, n), and their covariance as a matrix (b, n, n) plus a diagonal (b, n)."""
         matrix, noise = kernel_and_noise(marginal.lazy_covariance_matrix)
         # A gap becomes an independent zero of variance 1/2π, whose log density is exactly 0.
-        noise = self._vector(noise, self._blocks, 0.5 / math.pi)
-        return self._vector(marginal.loc, self._blocks, 0.0), self.as_blocks(matrix), noise
+        noise = self._vector(noise, self.blocks, 0.5 / math.pi)
+        return self._vector(marginal.loc, self.blocks, 0.0), self.as_blocks(matrix), noise
 
     def _vector(self, values: Tensor, batch: torch.Size, gap: float) -> Tensor:
         rows = values.expand(*batch, self._size).reshape(-1, self._size)

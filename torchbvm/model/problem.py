@@ -78,7 +78,7 @@ class Problem:
             raise ArgumentError(f'Unknown likelihood {likelihood!r}. Choose "ml" or "reml".')
         if not isinstance(prior, Mapping | None):
             raise ArgumentError('prior= takes a dictionary, such as {"likelihood.noise": torchbvm.Box(1e-4, 1)}.')
-        fixed = list(_names(fixed))
+        fixed = list(as_names(fixed))
         self.contrasts: Contrasts | None = None
         if likelihood == "reml":
             self.contrasts = contrasts_of(Problem(model, "log", None, fixed, "ml", device), prior or {})
@@ -178,10 +178,17 @@ class Problem:
             raise ArgumentError('mean_coefficients takes one point, of a linear mean under likelihood="reml".')
         return self.contrasts.completed(self.to_natural(theta).detach())[1]
 
-    def whole_draws(self, theta: Tensor, generator: torch.Generator) -> Tensor:
-        """Draws (k, p) as natural values. Under REML, the mean's coefficients are drawn too and put among them."""
+    def completed(self, theta: Tensor, normal: Tensor | None = None) -> Tensor:
+        """Points (K, p) as natural values. Under REML the mean's k coefficients are put among them.
+
+        Those are their fit, moved by standard ``normal`` (K, k) numbers if they are to be draws from their posterior.
+        """
         natural = self.to_natural(theta)
-        return torch.stack([self.contrasts.drawn(point, generator) for point in natural]) if self.contrasts else natural
+        if not self.contrasts:
+            return natural
+        if normal is None:
+            return torch.stack([self.contrasts.completed(point)[0] for point in natural])
+        return torch.stack(list(map(self.contrasts.drawn, natural, normal)))
 
     def restricted[Whole: (Likelihood, Law)](self, whole: Whole) -> Whole:
         """What the problem's likelihood sees of something that describes all the observations."""
@@ -207,7 +214,10 @@ class Problem:
     def in_coordinates(self, choice: Choice) -> "Problem":
         """The same likelihood and prior, described in others with the same base."""
         coordinates = Coordinates(choice, self.live.parameters)
-        theta, options = coordinates.from_natural(self.live.parameters.current), self.options._replace(coordinates=choice)
+        theta, options = (
+            coordinates.from_natural(self.live.parameters.current),
+            self.options._replace(coordinates=choice),
+        )
         return self._replaced(coordinates=coordinates, theta=theta, options=options, memory={})
 
     @autograd_available()
@@ -278,7 +288,7 @@ def as_problem(model_or_problem: Any) -> Problem:
     return model_or_problem if isinstance(model_or_problem, Problem) else Problem(model_or_problem)
 
 
-def _names(fixed: Iterable[str] | None) -> Iterable[str]:
+def as_names(fixed: Iterable[str] | None) -> Iterable[str]:
     if isinstance(fixed, Iterable) and not isinstance(fixed, str | Tensor):
         return fixed
     return [] if fixed is None else [fixed]  # type: ignore[list-item]

@@ -16,9 +16,13 @@ class Conditioning(NamedTuple):
     jitter: float  # as a share of each variance
 
     @staticmethod
-    def of(covariance: Tensor) -> "Conditioning":
-        """With the least jitter that lifts every pivot above the rounding error: none, if it can."""
-        variances, jitter, rounding = covariance.diagonal(0, -2, -1), 0.0, EPSILON * covariance.shape[-1]
+    def of(covariance: Tensor, variances: Tensor | None = None) -> "Conditioning":
+        """With the least jitter that lifts every pivot above the rounding error: none, if it can.
+
+        That error is a share of the ``variances`` (..., n) from which it was computed; by default, of its own.
+        """
+        variances = covariance.diagonal(0, -2, -1) if variances is None else variances
+        jitter, rounding = 0.0, EPSILON * covariance.shape[-1]
         while jitter <= _MOST_JITTER:
             factor, failed = torch.linalg.cholesky_ex(covariance + (jitter * variances).diag_embed())
             if not failed.any() and (factor.diagonal(0, -2, -1).square() > rounding * variances).all():

@@ -115,7 +115,7 @@ class Likelihood:
         gaussian = self._gaussian(Moments(moments.mean.detach(), moments.covariance.detach()), data, overwrite=True)
 
         def gradient(linear: Tensor, quadratic: Tensor) -> Tensor:
-            return _pull_back(moments, gaussian.expansion_sensitivities(directions, linear, quadratic), x)
+            return pull_back(moments, gaussian.expansion_sensitivities(directions, linear, quadratic), x)
 
         return gaussian.expansion(directions), gradient
 
@@ -160,7 +160,7 @@ class Likelihood:
         moments = self.moments(x, data)
         values = Moments(moments.mean.detach(), moments.covariance.detach())
         gaussian = self._gaussian(values, data)
-        return gaussian, values, _pull_back(moments, gaussian.sensitivities(), x)
+        return gaussian, values, pull_back(moments, gaussian.sensitivities(), x)
 
     @autograd_available()
     def _curvatures(self, x: Tensor, data: Tensor) -> Curvatures:
@@ -168,7 +168,7 @@ class Likelihood:
         moments = self.moments(x, data)
         gaussian = self._gaussian(Moments(moments.mean.detach(), moments.covariance.detach()), data)
         sensitivities = Moments(*(part.requires_grad_() for part in gaussian.sensitivities()))
-        gradient = _pull_back(moments, sensitivities, x, create_graph=True)
+        gradient = pull_back(moments, sensitivities, x, create_graph=True)
 
         # The gradient is linear in the sensitivities, so differentiating its element i in them gives m_i and C_i,
         # and differentiating it in x gives the Hessian's terms in m_ij and C_ij. Reverse mode alone suffices.
@@ -176,7 +176,7 @@ class Likelihood:
         second_order, means, pulled = [], [], []
         relative = x.new_empty(count, p, *moments.covariance.shape[1:])  # C⁻¹ C_i
         for i in range(p):
-            row, mean, covariance = _derivatives(gradient[:, i].sum(), (x, *sensitivities))
+            row, mean, covariance = derivatives(gradient[:, i].sum(), (x, *sensitivities))
             second_order.append(row)
             means.append(mean)
             pulled.append(covariance @ gaussian.weights + gaussian.per_column(mean))
@@ -216,7 +216,7 @@ def _symmetric_product(matrices: Tensor, columns: Tensor) -> Tensor:
     return (columns.mT.contiguous() @ matrices).mT
 
 
-def _pull_back(moments: Moments, sensitivities: Moments, x: Tensor, create_graph: bool = False) -> Tensor:
+def pull_back(moments: Moments, sensitivities: Moments, x: Tensor, create_graph: bool = False) -> Tensor:
     pairs = [pair for pair in zip(moments, sensitivities, strict=True) if pair[0].requires_grad]
     if not pairs:
         return torch.zeros_like(x)
@@ -224,7 +224,7 @@ def _pull_back(moments: Moments, sensitivities: Moments, x: Tensor, create_graph
     return torch.autograd.grad(outputs, x, cotangents, create_graph=create_graph, materialize_grads=True)[0]
 
 
-def _derivatives(scalar: Tensor, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+def derivatives(scalar: Tensor, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     if not scalar.requires_grad:
         return tuple(map(torch.zeros_like, inputs))
     return torch.autograd.grad(scalar, inputs, retain_graph=True, materialize_grads=True)

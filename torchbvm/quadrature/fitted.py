@@ -16,7 +16,6 @@ from torchbvm.model.live import checked_marginal, exact_settings, ready_copy
 from torchbvm.model.outcomes import outcome_scale
 from torchbvm.model.substitutes import dense, dense_covariance
 from torchbvm.numerics.conditioning import Conditioning
-from torchbvm.numerics.isolation import new_generator
 from torchbvm.quadrature.embedding import Embedding, embedding
 from torchbvm.quadrature.forms import form_of, has_closed_form
 from torchbvm.quadrature.integral import Components, Integral
@@ -45,11 +44,11 @@ def of_posterior(result: Posterior, measure: Measure, seed: int) -> Integral:
     if not result.converged:
         raise ArgumentError(f"This posterior failed its checks, so an integral over it would mislead: {result.reason}.")
     problem = result.problem
-    whole, generator = problem.contrasts.free if problem.contrasts else problem, new_generator(seed)
-    (first,) = problem.whole_draws(result.sample(1, seed), generator)
+    whole = problem.contrasts.free if problem.contrasts else problem
+    (first,) = problem.completed(result.sample(1, seed))
     count = _COSTLY_COMPONENTS if of_model(whole.model_at(first), measure).numerical_error else _COMPONENTS
     fitted, parts = _Fitted(whole.live.model, measure), []
-    for natural in problem.whole_draws(result.sample(count, seed), generator):
+    for natural in result.components(count, seed=seed):
         with whole.live.holding(natural), _failures_named():
             checked_marginal(fitted.model, fitted.model.train_inputs)  # its scalings may depend on the parameters
             with frozen(fitted.model) as prior:

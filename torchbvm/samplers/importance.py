@@ -18,11 +18,9 @@ from torch import Tensor
 from torchbvm.errors import require_count
 from torchbvm.numerics.batching import how_many_fit
 from torchbvm.numerics.progress import progress_bar
-from torchbvm.numerics.stacks import select
 from torchbvm.numerics.weighted import WeightedPoints, kish_size
 from torchbvm.samplers.contract import Job, Method, Outcome, Run
 from torchbvm.samplers.pool import STREAMS, Pool
-from torchbvm.samplers.proposal import Proposal
 
 _LARGEST_PARETO_K = 0.7
 _LARGEST_DISAGREEMENT = 2.5  # in errors of the last round, which is part of what it is compared with
@@ -50,9 +48,8 @@ class Importance(Method):
                 require_count(name, getattr(self, name), least)
 
     def run(self, job: Job) -> Iterator[Run]:
-        target, smallest = job.target, max(128, 16 * job.target.dimension)
-        proposal = job.sketch.proposal if job.sketch else Proposal.laplace(select(target.landmarks, job.data))
-        pending = [(Pool.empty(job, proposal), smallest, [0.0] * len(job.data))]
+        smallest, pool = max(128, 16 * job.target.dimension), Pool.empty(job)
+        pending = [(pool, max(smallest, min(self.ess, pool.inherited // 2)), [0.0] * len(job.data))]
         with progress_bar("Importance", "likelihood values", job.progress) as bar:
             while pending:
                 pool, count, records = pending.pop()
@@ -84,8 +81,8 @@ class Importance(Method):
             return _STOP
         missing = drawn * (self.ess / max(achieved, 1.0) - 1)
         # Refitting discards the points drawn so far. It pays while the end is far and the fit is poor.
-        untrained = not pool.earlier and standing.efficiency < 0.5
-        if not (objected or untrained or missing > max(1.5 * self.ess, pool.size)):
+        untrained = not (pool.earlier or pool.inherited) and standing.efficiency < 0.5
+        if not (objected or untrained or missing > max(1.5 * self.ess, pool.size + pool.inherited)):
             return int(min(max(0.9 * missing - 0.1 * drawn, 0.12 * drawn), 3 * drawn))
         if left < 3 * drawn:
             return left  # too few remain for a fresh start

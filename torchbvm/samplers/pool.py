@@ -14,7 +14,7 @@ from torchbvm.samplers.contract import Evaluation, Job, Sketch, Target
 from torchbvm.samplers.proposal import Proposal, log_sum
 
 STREAMS = 32
-_FLATTENING = 0.8  # the proposal is fitted to this power of the target, since too wide costs less than too narrow
+FLATTENING = 0.8  # the proposal is fitted to this power of the target, since too wide costs less than too narrow
 _GOOD_EFFICIENCY, _BROAD_SHARE = 0.5, 0.8
 
 
@@ -35,13 +35,18 @@ class Pool:
     poorness: Tensor
     earlier: tuple[tuple[Proposal, int], ...] = ()
     latest_count: int = 0
+    inherited: int = 0  # how many points of a sketch trained the first proposal
 
     @staticmethod
-    def empty(job: Job, proposal: Proposal) -> "Pool":
+    def empty(job: Job) -> "Pool":
+        proposal = job.sketch.proposal if job.sketch else Proposal.laplace(select(job.target.landmarks, job.data))
         points = proposal.core.centres[:, :0]
         none, shifts = points[..., 0], _new_shifts(job.generator, proposal)
         values = Evaluation(none, points, none)
-        return Pool(job.target, job.generator, job.data, proposal, shifts, points, values, none, none, none.sum(1))
+        pool = Pool(job.target, job.generator, job.data, proposal, shifts, points, values, none, none, none.sum(1))
+        if job.sketch:
+            pool.poorness, pool.inherited = poorness_of(job.sketch.efficiency), job.sketch.points.shape[1]
+        return pool
 
     @property
     def size(self) -> int:
@@ -83,12 +88,12 @@ class Pool:
         # Over a proposal's density, this is a point's term in the variance of the worst mean.
         log_numerators = 2 * log_target - log_pooled + log_leverage
         gaps = pick(self.points, (log_numerators - self.log_present).topk(3).indices)
-        weights = self._training_weights(log_pooled, _FLATTENING * log_target + 0.5 * log_leverage)
+        weights = self._training_weights(log_pooled, FLATTENING * log_target + 0.5 * log_leverage)
         refitted = self.proposal.refitted(self.points, weights, gaps)
-        self.poorness = (1 - kish_size(log_target - log_pooled) / self.size / _GOOD_EFFICIENCY).clamp_min(0)
+        self.poorness = poorness_of(kish_size(log_target - log_pooled) / self.size)
         if self.poorness.any():
             weights = self._training_weights(log_pooled, log_target + log_leverage)
-            refitted = refitted.broadened(self.points, weights, _BROAD_SHARE * self.poorness)
+            refitted = refitted.broadened(self.points, weights, broad_share(self.poorness))
         self.earlier, self.log_earlier = (*self.earlier, (self.proposal, self.latest_count)), log_pooled
         self.proposal, self.latest_count = refitted.rebalanced(self.points, log_numerators), 0
         self.shifts, self.log_present = _new_shifts(self.generator, refitted), self.proposal.log_density(self.points)
@@ -121,6 +126,14 @@ class Pool:
         log_weights = log_weights.clamp_max(largest.nan_to_num(neginf=math.inf).amin(1, keepdim=True))
         lent = 2 * dimension / (2 * dimension + kish_size(log_weights))
         return log_weights.softmax(1).nan_to_num(0.0).lerp(present, lent[:, None])
+
+
+def poorness_of(efficiency: Tensor) -> Tensor:
+    return (1 - efficiency / _GOOD_EFFICIENCY).clamp_min(0)
+
+
+def broad_share(poorness: Tensor) -> Tensor:
+    return _BROAD_SHARE * poorness
 
 
 def _new_shifts(generator: torch.Generator, proposal: Proposal) -> Tensor:
