@@ -146,7 +146,7 @@ def test_an_estimate_on_a_boundary_has_no_normal_curve(ax):
     bvm.plots.marginal(diagnosed(unknown_noise(with_variance(30, 0.5))), ax=ax)
     assert [each.get_label() for each in ax.lines] == ["posterior", "estimate"]
     assert line(ax, "estimate")[0] == pytest.approx(math.log(1e-4))
-    assert remarks(ax) == "on a boundary"
+    assert remarks(ax) == "estimate on a boundary"
 
 
 def test_the_contours_and_ellipses_hold_their_mass(ax):
@@ -202,7 +202,7 @@ def test_a_large_corner_shows_the_worst_parameters_and_says_so():
 def test_names_keep_what_tells_them_apart():
     names = ["likelihood.noise", "k.kernels.0.base.lengthscale[1]", "k.kernels.1.base.lengthscale", "k.kernels.1.scale"]
     assert short_names(names) == ["noise", "kernels.0.lengthscale[1]", "kernels.1.lengthscale", "scale"]
-    assert short_names(["a.a.scale", "a.scale"]) == ["a.a.scale", "a.scale"]
+    assert short_names(["k.0.k.0.scale", "k.0.k.1.scale"]) == ["k.0.scale", "k.1.scale"]
 
 
 def test_a_long_name_with_dollars_is_drawn_as_text_within_a_small_figure():
@@ -263,6 +263,44 @@ def test_traces_follow_each_chain_even_if_it_failed():
     assert [len(each.get_ydata()) for each in panel.lines] == [32] * 3
 
 
+def band(ax, label):
+    """(3, m): the inputs in order, and the band's lower and upper edges."""
+    (found,) = (each for each in ax.collections if label in each.get_label())
+    x, y = found.get_paths()[0].vertices.T
+    return np.array([(each, y[x == each].min(), y[x == each].max()) for each in np.unique(x)]).T
+
+
+def test_only_the_fully_bayesian_band_has_the_variance_of_least_squares(ax):
+    _, _, mean, covariance = regression(3)
+    x = np.column_stack([np.ones(5), [2.0, -3.0, 0.0, 9.0, 1.0], np.zeros(5)])
+    assert bvm.plots.bands(regression_report(3), torch.tensor(x), torch.tensor(NOISE), 0.9, ax=ax) is ax
+    x = x[x[:, 1].argsort()]
+    spread = 1.6449 * np.sqrt(NOISE + (x @ covariance * x).sum(1))
+    along, *edges = band(ax, "fully Bayesian, 90%")
+    assert along == pytest.approx(x[:, 1])
+    assert (np.array(edges) - x @ mean) / spread == pytest.approx(np.outer([-1, 1], np.ones(5)), abs=0.08)
+    assert band(ax, "plug-in")[1:] == pytest.approx(x @ mean + 1.6449 * NOISE**0.5 * np.array([[-1], [1]]), abs=1e-3)
+    assert ax.get_xlabel() == "x[1]"
+    assert "data" not in [each.get_label() for each in ax.lines]  # none lie on this line
+
+
+def test_bands_show_one_output_with_its_data_in_the_users_units(ax):
+    from botorch.models import SingleTaskGP
+
+    x, y = drawn(12, 0.2)
+    y = torch.stack([y, 100 - 20 * y], 1)
+    model = SingleTaskGP(x[:, None], y, torch.tensor([1e-3, 0.4], dtype=F64).expand(12, 2))
+    model.covar_module.lengthscale = 0.02  # so that the curve passes through the data
+    posterior = bvm.posterior(bvm.Problem(model, fixed=["covar_module"]), progress=False)
+    bvm.plots.bands(posterior, x[:8], output=1, ax=ax)
+    assert line(ax, "data") == pytest.approx(np.stack([x[:8].numpy(), y[:8, 1].numpy()]))
+    for label in ("plug-in mean", "fully Bayesian mean"):
+        assert line(ax, label)[1] == pytest.approx(y[:8, 1].numpy(), abs=0.2)
+    assert np.diff(band(ax, "plug-in")[1:], axis=0) == pytest.approx(2 * 1.96 * 0.4**0.5, rel=0.01)
+    with pytest.raises(bvm.ArgumentError, match="from 0 to 1"):
+        bvm.plots.bands(posterior, x, output=2, ax=ax)
+
+
 def test_an_integral_has_the_density_of_its_closed_form(ax):
     """One value of a function with the kernel exp(-d² / 2), under a standard normal measure."""
     x, y = torch.zeros(1, dtype=F64), torch.full((1,), 2.0, dtype=F64)
@@ -302,6 +340,7 @@ def test_the_default_device_changes_nothing():
     def curves():
         panels = [*bvm.plots.corner(result, ax=new_figure()).flat, *bvm.plots.profile(profile, 0, new_figure())]
         panels += [*bvm.plots.traces(chained, ax=new_figure()), bvm.plots.integral(integral, ax=new_figure().gca())]
+        panels.append(bvm.plots.bands(result, [[0.1, 0.2], [0.5, 0.9]], ax=new_figure().gca()))
         return np.concatenate([each.get_xydata() for panel in panels for each in panel.lines])
 
     with torch.device("meta"):
