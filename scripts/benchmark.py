@@ -34,42 +34,33 @@ the Cholesky share is of that sum.
 """
 
 import argparse
-import importlib
 import platform
 from importlib.metadata import distributions
 
-from bench.race import CONTENDERS, race
-from bench.sections import SECTIONS, study
-from untuned import UNTUNED
-from workloads import WORKLOADS
+from bench.race import CONTENDERS
+from bench.sections import SECTIONS
 
 PACKAGES = ("torch", "gpytorch", "botorch", "pyro-ppl", "numpyro", "jax", "pymc", "nutpie", "cmdstanpy", "emukit")
 
 
 def main() -> None:
-    known = ["posterior", *SECTIONS, "study", "integrals"]
+    models = list(dict.fromkeys(name for each in SECTIONS.values() for name in (*each.models, *each.others)))
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(known)} (default: all)")
-    parser.add_argument("--workloads", nargs="+", choices=[*WORKLOADS, *UNTUNED], help="peers run the first four only")
+    parser.add_argument("sections", nargs="*", choices=list(SECTIONS), help="default: all")
+    parser.add_argument("--workloads", nargs="+", choices=models, help="each section takes those that it can measure")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, help="for `posterior`")
     parser.add_argument("--effort", type=float, default=1.0, help="multiplies the number of draws that peers keep")
     options = parser.parse_args()
-    if unknown := [section for section in options.sections if section not in known]:
-        parser.error(f"unknown section {unknown[0]!r}; choose from {', '.join(known)}")
 
     versions = {package.name: package.version for package in distributions()}
     installed = ", ".join(f"{name} {versions[name]}" for name in PACKAGES if name in versions)
     print(f"{platform.system()} {platform.machine()}, Python {platform.python_version()}, {installed}", flush=True)
-    for section in options.sections or known:
-        if section == "posterior":
-            workloads = [name for name in options.workloads or WORKLOADS if name in WORKLOADS]
-            race(workloads, options.contenders, options.effort)
-        elif section == "study":
-            study()
-        elif section == "integrals":
-            importlib.import_module("bench.integrals").section()  # the others run without Emukit
-        else:
-            SECTIONS[section].run(options.workloads)
+    for name in options.sections or SECTIONS:
+        section = SECTIONS[name]
+        if (chosen := section.chosen(options.workloads)) or not options.workloads:
+            section.run(chosen, options)
+        elif options.sections:
+            print(f"\nThe section {name} measures none of these workloads.")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
-"""The sections that have one row for each model. A row is None where a measurement failed."""
+"""The table of sections, and the rows of the simple ones."""
 
+import importlib
+from argparse import Namespace
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -9,20 +11,34 @@ from workloads import WORKLOADS
 
 from bench.isolation import isolated
 from bench.measure import REFITS, REPLICATES
+from bench.race import race
 from bench.tables import Row, print_table
 
 _SCALED_FROM = {"paper-200": 200, "paper-500": 32, "mid": 32, "big": 8}  # replicates that one core is timed for
+_TUNED, _EVERY = tuple(WORKLOADS), (*WORKLOADS, *UNTUNED)  # peers solve only the first
 
 
 class Section(NamedTuple):
-    title: str
-    row: Callable[[str], Row | None]
-    models: Sequence[str] = tuple(WORKLOADS)  # those measured unless others are asked for
-    needs_peer: bool = False  # and so can measure only the workloads
+    run: Callable[[Sequence[str], Namespace], None]  # prints its tables, given models and the command's options
+    models: Sequence[str] = _TUNED  # those measured unless others are asked for
+    others: Sequence[str] = ()  # those that it can measure as well
 
-    def run(self, models: Sequence[str] | None) -> None:
-        names = [name for name in models or self.models if name in WORKLOADS or not self.needs_peer]
-        print_table(self.title, [{"model": name, **(self.row(name) or {"note": "failed"})} for name in names])
+    def chosen(self, asked: Sequence[str] | None) -> Sequence[str]:
+        return [name for name in asked if name in (*self.models, *self.others)] if asked else self.models
+
+
+def by_model(title: str, row: Callable[[str], Row | None], *models: Sequence[str]) -> Section:
+    """A table with one row for each model, which is None where a measurement failed. The rest is as in `Section`."""
+
+    def run(names: Sequence[str], _: Namespace) -> None:
+        print_table(title, [{"model": name, **(row(name) or {"note": "failed"})} for name in names])
+
+    return Section(run, *models)
+
+
+def _job(job: str) -> Callable[[str], Row | None]:
+    """For a measurement that returns its own row."""
+    return lambda name: isolated(job, name)
 
 
 def _mle(name: str) -> Row | None:
@@ -94,17 +110,10 @@ def _growth(name: str) -> Row | None:
     return {f"{count:,} replicates, MiB": peak["bytes"] / 2**20 for count, peak in peaks.items() if peak}
 
 
-def _questions(name: str) -> Row | None:
-    return isolated("ours.questions", name)
-
-
-def _untuned(name: str) -> Row | None:
-    return isolated("ours.stages", name)
-
-
-def study() -> None:
-    seconds = {size: (isolated("ours.study", size), isolated("theirs.study", size)) for size in SIZES}
-    if all(map(all, seconds.values())):
+def _study(names: Sequence[str], _: Namespace) -> None:
+    sizes = [int(name.removeprefix("paper-")) for name in names]
+    seconds = {size: (isolated("ours.study", size), isolated("theirs.study", size)) for size in sizes}
+    if len(seconds) > 1 and all(map(all, seconds.values())):
         seconds["all"] = tuple(map(sum, zip(*seconds.values(), strict=True)))
     rows = (
         {"n": size, "simulate s": ours, "loop of NumPyro s": theirs, "speed-up": ours and theirs and theirs / ours}
@@ -113,16 +122,23 @@ def study() -> None:
     print_table(f"The paper's study, with {REPLICATES} replicates", rows)
 
 
+def _integrals(*_: object) -> None:
+    importlib.import_module("bench.integrals").section()  # the others run without Emukit
+
+
 SECTIONS = {
-    "mle": Section("A point estimate", _mle, needs_peer=True),
-    "diagnose": Section("What diagnose adds to the posterior", _diagnose),
-    "cores": Section("The default posterior on two cores", _cores),
-    "cholesky": Section("The default posterior's time in the Cholesky factorisation", _cholesky),
-    "memory": Section("Peak memory of diagnose, above the baseline", _memory, ("big", "n2000")),
-    "bootstrap": Section(f"A bootstrap of {REFITS:,} refits", _bootstrap, ("small", "mid", "ard"), needs_peer=True),
-    "gpu": Section(f"A GPU against one core: the posterior, and {REFITS:,} refits", _gpu, (*WORKLOADS, "n2000")),
-    "gpu-study": Section(f"A GPU against one core: a study of {REFITS:,} data sets", _gpu_study, tuple(_SCALED_FROM)),
-    "growth": Section("Peak memory of a study", _growth, ("paper-50",)),
-    "questions": Section("Seconds for the calls that follow a report", _questions, ("n100", "n1000")),
-    "untuned": Section("Models that were not tuned to, stage by stage", _untuned, tuple(UNTUNED)),
+    "posterior": Section(lambda names, options: race(names, options.contenders, options.effort)),
+    "mle": by_model("A point estimate", _mle),
+    "diagnose": by_model("What diagnose adds to the posterior", _diagnose, _TUNED, _EVERY),
+    "cores": by_model("The default posterior on two cores", _cores, _TUNED, _EVERY),
+    "cholesky": by_model("The default posterior's time in the Cholesky factorisation", _cholesky, _TUNED, _EVERY),
+    "memory": by_model("Peak memory of diagnose, above the baseline", _memory, ("big", "n2000"), _EVERY),
+    "bootstrap": by_model(f"A bootstrap of {REFITS:,} refits", _bootstrap, ("small", "mid", "ard"), _TUNED),
+    "gpu": by_model(f"A GPU against one core: the posterior, and {REFITS:,} refits", _gpu, (*_TUNED, "n2000"), _EVERY),
+    "gpu-study": by_model(f"A GPU against one core: {REFITS:,} data sets", _gpu_study, tuple(_SCALED_FROM), _TUNED),
+    "growth": by_model("Peak memory of a study", _growth, ("paper-50",), _TUNED),
+    "questions": by_model("Seconds for the calls that follow a report", _job("ours.questions"), ("n100", "n1000")),
+    "untuned": by_model("Models that were not tuned to, stage by stage", _job("ours.stages"), tuple(UNTUNED), _TUNED),
+    "study": Section(_study, [f"paper-{size}" for size in SIZES]),
+    "integrals": Section(_integrals, ()),
 }
