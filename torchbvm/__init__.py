@@ -7,6 +7,7 @@ from torchbvm.diagnostics.model_check import ModelCheck, check
 from torchbvm.errors import ArgumentError, CheckpointError, Error, FileError, IntegrandError, ModelError, TooLargeError
 from torchbvm.inference.compare import Comparison, compare
 from torchbvm.inference.derived import Derived, derived
+from torchbvm.inference.doubling import neighbor_shift
 from torchbvm.inference.information import Information, information
 from torchbvm.inference.mle import MLE, mle
 from torchbvm.inference.posterior import Posterior, posterior
@@ -18,6 +19,7 @@ from torchbvm.interop.saving import load, save
 from torchbvm.model.coordinates import Powers
 from torchbvm.model.priors import Box
 from torchbvm.model.problem import Problem
+from torchbvm.model.vecchia import Vecchia
 from torchbvm.samplers.grid import Grid
 from torchbvm.samplers.hamiltonian import HMC, NUTS, BatchedHMC
 from torchbvm.samplers.importance import Importance
@@ -57,6 +59,7 @@ __all__ = [
     "Report",
     "Simulation",
     "TooLargeError",
+    "Vecchia",
     "advise",
     "assumptions",
     "bootstrap",
@@ -69,6 +72,7 @@ __all__ = [
     "kernels",
     "load",
     "mle",
+    "neighbor_shift",
     "plots",
     "posterior",
     "predict",

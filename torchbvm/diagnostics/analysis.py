@@ -8,8 +8,10 @@ from torchbvm.diagnostics.findings import VERDICTS
 from torchbvm.diagnostics.model_check import ModelCheck
 from torchbvm.diagnostics.report import Report, Row
 from torchbvm.diagnostics.wald import Wald
-from torchbvm.diagnostics.wording import findings
+from torchbvm.diagnostics.widening import widening
+from torchbvm.diagnostics.wording import findings, too_few_neighbors
 from torchbvm.errors import ArgumentError, require_count
+from torchbvm.inference.doubling import shift_from
 from torchbvm.inference.information import Information, beside_estimate
 from torchbvm.inference.mle import MLE
 from torchbvm.inference.posterior import Posterior, given_or_computed, problem_of
@@ -44,10 +46,12 @@ def diagnose(
     seen = select(assess(problem, result.points[None], result.converged, central, seed, deviation), 0)
     estimate = MLE.of(problem, seen.estimates)
     statistics = {name: statistic for name, statistic in seen.statistics.items() if statistic.value.isfinite()}
+    shift = shift_from(seen.information) if problem.approximation else None
+    doubts = [] if shift is None else list(too_few_neighbors(shift, seen.information))
     return Report(
-        VERDICTS[int(seen.severity)],
+        VERDICTS[max(int(seen.severity), *(VERDICTS.index(doubt.verdict) for doubt in doubts), 0)],
         _rows(estimate, seen.information, seen.wald, result),
-        tuple(findings(seen, result)),
+        (*doubts, *findings(seen, result)),
         tuple(caveats(problem)),
         estimate,
         select(central, 0) or seen.information,
@@ -55,6 +59,8 @@ def diagnose(
         seen.wald,
         ModelCheck.of(problem, seen.misfit),
         {name: statistic.error for name, statistic in statistics.items()},
+        widening=widening(result, estimate.theta) if result.converged else None,
+        neighbor_shift=shift,
         **{name: statistic.value for name, statistic in statistics.items()},
     )
 

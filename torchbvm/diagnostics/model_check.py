@@ -83,6 +83,7 @@ def worst_fault(p_values: Tensor) -> str:
 
 def checked(problem: Problem, natural: Tensor, seed: int) -> Misfit:
     """At each data set's estimate (D, p)."""
+    problem = problem.exact_part
     likelihood = problem.natural_likelihood
     blocks, size, copies = likelihood.columns.shape[1:]
     at_once = min(_SIMULATED, max(1, _PIECE_ENTRIES // (blocks * size * copies)))

@@ -71,7 +71,7 @@ def sections(report: "Report") -> Iterator[Section]:
     heading = ["parameter", "estimate", "std. error", "Wald 95%", "posterior 95%", "mass in Wald"]
     yield Table([heading, *map(_cells, report.rows)])
     yield Verdict(report.verdict, f"{_MEANINGS[report.verdict]} {_advice(report)}")
-    yield Labelled(list(_two_questions(report)))
+    yield Labelled([*_two_questions(report), *_consequences(report)])
     if report.findings:
         yield Numbered([f"{finding.message} {finding.remedy}" for finding in report.findings])
     if report.errors:
@@ -129,6 +129,22 @@ def _two_questions(report: "Report") -> Iterator[tuple[str, str]]:
         enough = "Yes" if coverage.min() >= TRUSTWORTHY_MASS else "No"
         answer = f"{enough}, under the given truth: with enough data, 95% intervals cover θ* {span} of the time."
     yield "Do its intervals cover?", answer
+
+
+def _consequences(report: "Report") -> Iterator[tuple[str, str]]:
+    if report.widening:
+        typical, most = (f"{ratio - 1:+z.0%}" for ratio in report.widening)
+        yield (
+            "Do predictions change?",
+            f"Counting this uncertainty changes the width of an observation's interval by {typical} typically, and "
+            f"{most} at most. Beyond the data, and for the function without noise, it can be more: see predict.",
+        )
+    if report.neighbor_shift is not None:
+        known = report.neighbor_shift[~report.neighbor_shift.isnan()].abs()
+        moves = (
+            f"move no estimate by more than {known.max():.2f} standard errors" if len(known) else "could not be judged"
+        )
+        yield "Is the likelihood exact?", f"No, it is {report.problem.likelihood}. Twice the neighbours {moves}."
 
 
 def _edge_affected(report: "Report") -> list[str]:

@@ -14,6 +14,7 @@ from torchbvm.diagnostics.model_check import ModelCheck
 from torchbvm.diagnostics.rendering import render
 from torchbvm.diagnostics.symptoms import predicted_coverage
 from torchbvm.diagnostics.wald import Wald
+from torchbvm.diagnostics.widening import Widening
 from torchbvm.errors import ArgumentError, FileError
 from torchbvm.files import write_atomically
 from torchbvm.inference.information import Information
@@ -55,6 +56,8 @@ class Report:
     tail_probability: Tensor | None = None
     hellinger: Tensor | None = None
     total_variation: Tensor | None = None
+    widening: Widening | None = None
+    neighbor_shift: Tensor | None = None  # (p,), under the Vecchia likelihood
 
     @property
     def problem(self) -> Problem:
@@ -90,6 +93,8 @@ class Report:
                 "parameters": {row.name: dict(zip(row._fields[1:], row[1:], strict=True)) for row in self.rows},
                 **{name: getattr(self, name) for name in STATISTICS},
                 "errors": self.errors,
+                "widening": self.widening and self.widening._asdict(),
+                "neighbor_shift": None if self.neighbor_shift is None else list(self.neighbor_shift),
                 "findings": [asdict(finding) for finding in self.findings],
                 "notes": self.notes,
             }

@@ -23,6 +23,8 @@ class Surface:
 
     @staticmethod
     def of(problem: Problem) -> "Surface":
+        problem = problem.memory.get("stand_in", problem)
+
         def log_density(theta: Tensor, data: Tensor | None = None) -> Tensor:
             return problem.natural_likelihood.value(problem.to_natural(theta), data) + problem.log_prior(theta)
 

@@ -4,11 +4,20 @@ from collections.abc import Iterator
 from itertools import compress
 
 import torch
+from torch import Tensor
 
 from torchbvm.diagnostics.assessment import Assessment
-from torchbvm.diagnostics.findings import MARGINAL_MASS, TRUSTWORTHY_MASS, VERDICTS, Finding
+from torchbvm.diagnostics.findings import (
+    MARGINAL_MASS,
+    MARGINAL_SHIFT,
+    TRUSTWORTHY_MASS,
+    TRUSTWORTHY_SHIFT,
+    VERDICTS,
+    Finding,
+)
 from torchbvm.diagnostics.model_check import worst_fault
 from torchbvm.diagnostics.symptoms import Symptom
+from torchbvm.inference.information import Information
 from torchbvm.inference.posterior import Posterior
 from torchbvm.text import listed, rounded
 
@@ -167,3 +176,15 @@ def _not_fitted(seen: Assessment, result: Posterior) -> Iterator[Finding]:
         message = f"The model as given is not at its optimum: {reason}."
         remedy = "The report describes the maximum. report.mle.to_model() gives a copy fitted to it."
         yield Finding("not_at_optimum", "trustworthy", (), message, remedy)
+
+
+def too_few_neighbors(shift: Tensor, information: Information) -> Iterator[Finding]:
+    """From how far doubling them moves each estimate (p,), in standard errors."""
+    moves = shift.abs().nan_to_num(torch.inf).where(information.standard_error.isfinite(), 0.0)
+    if names := tuple(compress(information.names, (moves > TRUSTWORTHY_SHIFT).tolist())):
+        message = (
+            f"The approximation matters: twice the neighbours move {listed(names)} by up to "
+            f"{float(moves.max()):.2g} standard errors. A model that does not suit the data can cause this too."
+        )
+        verdict = "unreliable" if moves.max() > MARGINAL_SHIFT else "marginal"
+        yield Finding("too_few_neighbors", verdict, names, message, "Raise neighbors= until the estimates settle.")

@@ -111,7 +111,7 @@ def _laplace(problem: Problem) -> Tensor:
 
 def _require_same_targets(problems: dict[str, Problem]) -> None:
     def targets(problem: Problem) -> Tensor:
-        values = problem.live.model.train_targets.flatten()
+        values = problem.live.data.targets.flatten()
         return values[~values.isnan()].sort().values.cpu()
 
     (first, reference), *others = ((name, targets(problem)) for name, problem in problems.items())

@@ -1,5 +1,6 @@
 """The model given its data, at each of K settings of its parameters."""
 
+import abc
 import math
 from typing import NamedTuple
 
@@ -52,13 +53,30 @@ class Given(NamedTuple):
         return prior.mean + (self.residual.mT @ whitened)[..., 0, :]
 
 
-class Kriging:
+class Predictor(abc.ABC):
     """``naturals`` (K, p) are values of all the problem's free parameters, a mean's coefficients included."""
 
     def __init__(self, problem: Problem, naturals: Tensor) -> None:
         self.naturals = naturals
-        self.process = process = Process(problem.original, problem.options.fixed, problem.device, naturals[0])
-        self.outcomes = Outcomes(process.model, process.tasks)
+        self.process = Process(problem, naturals[0])
+        self.outcomes = Outcomes(self.process.model, self.process.tasks)
+
+    @abc.abstractmethod
+    def marginals(self, inputs: Inputs, noisy: bool) -> Prior:
+        """Means and variances, each (K, ..., M). ``noisy`` adds the noise that is not fixed."""
+
+    @abc.abstractmethod
+    def draws(self, index: int, inputs: Inputs, noise: Tensor | None, normal: Tensor) -> Tensor:
+        """Joint ones (..., M, count) from one component, for two such sets of standard normal numbers.
+
+        They are latent, unless there is a known ``noise`` (..., M) to add to the learned one.
+        """
+
+
+class Kriging(Predictor):
+    def __init__(self, problem: Problem, naturals: Tensor) -> None:
+        super().__init__(problem, naturals)
+        process = self.process
         missing = process.targets.isnan()
         self._seen = ~missing.unsqueeze(-1) if missing.any() else None
         self._size = process.targets.shape[-1]
@@ -67,7 +85,6 @@ class Kriging:
         self._factorised: dict[int, Given] = {}
 
     def marginals(self, inputs: Inputs, noisy: bool) -> Prior:
-        """Means and variances, each (K, ..., M)."""
         entries = len(self.naturals) * self._blocks * self._size * inputs[0].shape[-2]
         again = entries > _KEPT_FOR_AUTOGRAD and torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
 
@@ -90,7 +107,6 @@ class Kriging:
         return Prior(*map(torch.stack, zip(*map(component, range(len(self.naturals))), strict=True)))
 
     def draws(self, index: int, inputs: Inputs, noise: Tensor | None, normal: Tensor) -> Tensor:
-        """Joint ones from one component, for standard normal numbers (..., M, count). ``noise`` (..., M) is added."""
         size = normal.shape[-2]
         check_bytes(
             8 * self._blocks * size * (8 * size + 2 * self._size), normal.device, f"Joint draws of {size:,} values"
@@ -101,7 +117,7 @@ class Kriging:
             added = 0.0 if noise is None else process.noise(process.transformed(inputs)) + noise.diag_embed()
             cross = torch.cat([self.cross(process.transformed(part)) for part in self._parts(inputs)], -1)
         (mean, covariance), variances = given.joint(prior, given.whitened(cross)), prior.covariance.diagonal(0, -2, -1)
-        return mean.unsqueeze(-1) + Conditioning.of(covariance + added, variances).factor @ normal
+        return mean.unsqueeze(-1) + Conditioning.of(covariance + added, variances).factor @ normal[0]
 
     def given(self, index: int) -> Given:
         """Remembered for as many components as fit, and always for the latest."""

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchbvm.errors import ArgumentError, needing, require_count
 from torchbvm.inference.cascade import Attempt, posteriors, require_method
+from torchbvm.inference.stand_in import stand_in_error, stand_ins, with_error
 from torchbvm.inference.warm_start import Start
 from torchbvm.model.batched import batched_model
 from torchbvm.model.problem import Problem, as_problem
@@ -17,9 +18,11 @@ from torchbvm.numerics.sobol import fixed_points
 from torchbvm.numerics.stacks import mapped
 from torchbvm.numerics.weighted import WeightedPoints, resample
 from torchbvm.samplers.contract import Method
+from torchbvm.samplers.importance import Importance
 from torchbvm.text import listed
 
 COMPONENTS, _MOST_COMPONENTS = 32, 10_000
+_ON_A_STAND_IN = Importance(max_evaluations=10_000, min_ess=400)
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,7 @@ class Posterior:
 
     def to_botorch(self, components: int = COMPONENTS, strict: bool = True) -> Any:
         """A BoTorch model that averages over the hyperparameters. The arguments are those of `predict`."""
+        self.problem.require_exact()
         with needing("botorch", "BoTorch"):
             from torchbvm.interop.botorch_model import to_botorch
 
@@ -99,6 +103,7 @@ class Posterior:
 
     def to_model(self, components: int = COMPONENTS, strict: bool = True) -> Any:
         """A copy of the user's model, with a first batch axis of equally likely hyperparameters."""
+        self.problem.require_exact()
         return batched_model(self.problem, self.components(components, strict))
 
     @autograd_available()
@@ -132,7 +137,26 @@ def posterior(
     generator = new_generator(seed)
     problem = as_problem(problem)
     require_method(method, len(problem.names))
-    (trials,) = posteriors(problem, method, generator, progress, None if start is None else _start(start, problem))
+    begun = None if start is None else _start(start, problem)
+    tried: tuple[Attempt, ...] = ()
+    for stand_in in () if method else stand_ins(problem):
+        result = _computed(stand_in.problem, _ON_A_STAND_IN, generator, progress, begun)
+        (attempt,), error = result.attempts, stand_in_error(problem, stand_in.problem, result.points)
+        failure = attempt.failure or stand_in.failure(result.points, error)
+        tried += (
+            Attempt(f"{attempt.method} on {stand_in.blocks:,} of the conditionals", attempt.evaluations, failure),
+        )
+        if not failure:
+            problem.memory["stand_in"], checks = stand_in.problem, result.checks | {"stand_in_error": error}
+            return replace(result.on(problem, with_error(result.points, error)), attempts=tried, checks=checks)
+    result = _computed(problem, method, generator, progress, begun)
+    return replace(result, attempts=tried + result.attempts)
+
+
+def _computed(
+    problem: Problem, method: Method | None, generator: torch.Generator, progress: bool, start: Start | None
+) -> Posterior:
+    (trials,) = posteriors(problem, method, generator, progress, start)
     trial = trials[-1]
     if not trial.converged:  # the least bad
         trial = min(trials, key=lambda trial: float(trial.run.points.largest_error))

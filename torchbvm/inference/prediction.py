@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from torchbvm.errors import ArgumentError, require_count, require_level
-from torchbvm.inference.kriging import Kriging
+from torchbvm.inference.kriging import Kriging, Predictor
+from torchbvm.inference.local_kriging import LocalKriging
 from torchbvm.inference.mle import MLE
 from torchbvm.inference.posterior import COMPONENTS, Posterior, posterior
 from torchbvm.model.new_inputs import as_numbers, checked_inputs, known_noise
@@ -31,7 +32,7 @@ class Prediction:
     gp_variance: Tensor  # what would remain, on average, if the hyperparameters were known
     hyperparameter_variance: Tensor  # how much the mean varies with them
     _mixture: NormalMixture = field(repr=False)  # in the model's units, (..., m, t)
-    _kriging: Kriging = field(repr=False)
+    _kriging: Predictor = field(repr=False)
     _inputs: Inputs = field(repr=False)
     _noise: Tensor | None = field(repr=False)  # the known part, (..., m, t); None for the latent function
 
@@ -71,7 +72,7 @@ class Prediction:
         draws = []
         for index, share in enumerate(shares):
             if share:
-                normal = torch.randn((*shape, share), generator=generator, dtype=torch.float64, device="cpu")
+                normal = torch.randn((2, *shape, share), generator=generator, dtype=torch.float64, device="cpu")
                 draws.append(kriging.draws(index, self._inputs, noise, normal.to(self.mean.device)).movedim(-1, 0))
         shuffled = torch.cat(draws)[torch.randperm(k, generator=generator, device="cpu").to(self.mean.device)]
         return outcomes.to_user(outcomes.by_point(shuffled), self._inputs[0]).reshape(k, *self.mean.shape)
@@ -106,7 +107,7 @@ def predict(
 
 
 @autograd_available()
-def kriging_of(result: Any, components: int, strict: bool) -> Kriging:
+def kriging_of(result: Any, components: int, strict: bool) -> Predictor:
     """The problem keeps the latest, so that predicting again repeats no factorisation that fits in memory."""
     result = getattr(result, "posterior", result) if hasattr(result, "verdict") else result
     if not isinstance(result, Posterior | MLE):
@@ -117,6 +118,7 @@ def kriging_of(result: Any, components: int, strict: bool) -> Kriging:
         naturals = (
             problem.completed(result.theta[None]) if isinstance(result, MLE) else result.components(components, strict)
         )
-        kept = SimpleNamespace(result=result, choices=(components, strict), kriging=Kriging(problem, naturals))
+        kriging = (LocalKriging if problem.approximation else Kriging)(problem, naturals)
+        kept = SimpleNamespace(result=result, choices=(components, strict), kriging=kriging)
         problem.memory["kriging"] = kept
     return kept.kriging

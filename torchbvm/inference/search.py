@@ -8,6 +8,7 @@ from torch import Tensor
 from torchbvm.errors import ModelError
 from torchbvm.inference.memory import remembered
 from torchbvm.model.problem import Problem
+from torchbvm.numerics.conditionals import Conditionals
 from torchbvm.numerics.likelihood import Likelihood
 from torchbvm.numerics.maximiser import Maxima, Objective, Redundant, Region, Slope, maximise
 from torchbvm.numerics.stacks import joined, pick
@@ -16,7 +17,7 @@ ROUGHLY = 1e-3  # in log likelihood
 _SAME_PEAK = 3.0  # squared standard errors
 _WORTH_KNOWING = 8.0  # how far below the best a new optimum may lie and still prompt more starts
 _ROUNDS = 4
-_KEPT = 16
+_KEPT, _SAMPLED_RIVALS = 16, 4
 
 
 class Search:
@@ -86,7 +87,14 @@ class Search:
 @remembered
 def likelihood_optima(problem: Problem) -> Maxima:
     """Those of the problem's own data, which both the estimate and the posterior start from."""
-    return Search(problem, problem.natural_likelihood).optima()
+    likelihood, search = problem.natural_likelihood, Search(problem, problem.natural_likelihood)
+    if not (isinstance(likelihood, Conditionals) and likelihood.sample):
+        return search.optima()
+    # A sample's maxima lie below the whole's by its sampling error, which grows with the weights.
+    starts = Search(problem, likelihood.sampled()).optima().x[:, :_SAMPLED_RIVALS]
+    heights = search.likelihood.value(starts) if starts.shape[1] > 1 else starts[..., 0] * 0
+    margin = _WORTH_KNOWING + 3 * starts.shape[-1] * max(piece.weights.max() for piece in likelihood.sample)
+    return climb(search.objective, starts, search.region, wanted=heights >= heights.max() - margin)
 
 
 def climb(

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from botorch.models.gpytorch import GPyTorchModel
 from botorch.models.model import FantasizeMixin
-from botorch.posteriors.fully_bayesian import GaussianMixturePosterior
+from botorch.posteriors.fully_bayesian import MCMC_DIM, GaussianMixturePosterior
 from botorch.posteriors.gpytorch import GPyTorchPosterior
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from linear_operator import to_linear_operator
@@ -13,10 +13,10 @@ from torch import Tensor
 
 from torchbvm.errors import ArgumentError, ModelError
 from torchbvm.inference.joint import JointPredictions
-from torchbvm.inference.kriging import Given
+from torchbvm.inference.kriging import Given, Kriging
 from torchbvm.inference.posterior import Posterior
 from torchbvm.inference.prediction import kriging_of
-from torchbvm.model.new_inputs import known_noise
+from torchbvm.model.new_inputs import known_noise, require_one_to_one
 from torchbvm.model.process import Prior, concatenated
 from torchbvm.numerics.conditioning import Conditioning
 from torchbvm.numerics.isolation import autograd_available
@@ -27,7 +27,14 @@ class _Added(NamedTuple):
 
     x: Tensor  # (..., a, d)
     values: Tensor  # (..., K, a, t)
-    noise: Tensor  # (..., 1, a, t), the known part
+    noise: Tensor  # (..., K, a, t), the known part
+
+
+class _Mixture(GaussianMixturePosterior):
+    @property
+    def mixture_variance(self) -> Tensor:
+        """BoTorch subtracts squared means, which leaves noise, even negative, where the outcomes are far from zero."""
+        return self.variance.mean(MCMC_DIM) + self.mean.var(MCMC_DIM, correction=0)
 
 
 class AveragedGP(GPyTorchModel, FantasizeMixin):
@@ -66,6 +73,7 @@ class AveragedGP(GPyTorchModel, FantasizeMixin):
         (mean, covariance), learned = self._latent(x)
         if (noise := self._known_noise(observation_noise, x)) is not None:
             covariance = covariance + learned + outcomes.flat(noise).diag_embed()
+        X = X if X.is_floating_point() else x
         mean, covariance = mean.to(X), covariance.to(X).expand(*mean.shape, -1)
         if self._kriging.process.tasks:
             law = MultitaskMultivariateNormal(outcomes.by_point(mean), to_linear_operator(covariance))
@@ -80,12 +88,12 @@ class AveragedGP(GPyTorchModel, FantasizeMixin):
             )
         if posterior_transform is not None:
             result = posterior_transform(posterior=result, X=X)
-        return GaussianMixturePosterior(result.distribution) if isinstance(result, GPyTorchPosterior) else result
+        return _Mixture(result.distribution) if isinstance(result, GPyTorchPosterior) else result
 
     def condition_on_observations(self, X: Tensor, Y: Tensor, noise: Tensor | None = None) -> "AveragedGP":
-        """With the same hyperparameters. ``Y`` is (..., a, t), or (..., K, a, t) if it has more axes than ``X``."""
+        """The hyperparameters stay. ``Y`` and ``noise`` are (..., a, t), or (..., K, a, t) with more axes than X."""
         x, y = self._checked(X), Y.to(self._kriging.naturals)
-        y = y if y.dim() > x.dim() else y.unsqueeze(-3)
+        y = _by_component(y, x)
         if y.shape[-2:] != (x.shape[-2], self.num_outputs) or y.shape[-3] not in (1, self.num_mcmc_samples):
             raise ArgumentError(f"Y has shape {tuple(Y.shape)}. Give a row of {self.num_outputs} for each row of X.")
         values = self._kriging.outcomes.from_user(y, x.unsqueeze(-3))[0]
@@ -116,24 +124,34 @@ class AveragedGP(GPyTorchModel, FantasizeMixin):
         return given.joint(rest, given.whitened(covariance[..., old, new])), learned[..., new, new]
 
     def _known_noise(self, choice: bool | Tensor, x: Tensor) -> Any:
-        """(..., 1, q, outputs), or None."""
-        noise = known_noise(choice, (x,), self._kriging.process, self._kriging.outcomes)
-        return None if noise is None else (noise + x.new_zeros(x.shape[-2], self.num_outputs)).unsqueeze(-3)
+        """(..., 1 or K, q, outputs), or None."""
+        choice = _by_component(choice, x) if isinstance(choice, Tensor) else choice
+        noise = known_noise(choice, (x.unsqueeze(-3),), self._kriging.process, self._kriging.outcomes)
+        return None if noise is None else noise + x.new_zeros(1, x.shape[-2], self.num_outputs)
 
     def _checked(self, X: Tensor) -> Tensor:
         columns = self._kriging.process.inputs[0].shape[-1]
         if not isinstance(X, Tensor) or X.dim() < 2 or X.shape[-1] != columns:
             raise ArgumentError(f"X must be a tensor of shape (..., q, {columns}), as the training inputs have.")
+        if not X.numel() or not X.isfinite().all():
+            raise ArgumentError("X is empty, or holds NaN or infinite values. Give finite inputs.")
         return X.to(self._kriging.naturals)
+
+
+def _by_component(values: Tensor, x: Tensor) -> Tensor:
+    """With an axis for the components before that of the points. Those with more axes than ``x`` have it already."""
+    return values.unsqueeze(-3) if 2 <= values.dim() <= x.dim() else values
 
 
 @autograd_available()
 def to_botorch(posterior: Posterior, components: int, strict: bool) -> AveragedGP:
     kriging = kriging_of(posterior, components, strict)
+    assert isinstance(kriging, Kriging)
     process = kriging.process
     if len(process.inputs) > 1 or kriging.outcomes.by_point(process.targets).dim() > 2:
         raise ModelError(
             "BoTorch takes one tensor of inputs, and no batch of data sets. Put any task index in a column of the "
             "inputs, as its MultiTaskGP does, or use torchbvm.predict."
         )
+    require_one_to_one(process)
     return AveragedGP(JointPredictions(kriging))

@@ -46,8 +46,8 @@ def with_coefficients(problem: Problem) -> Problem:
 @torch.no_grad()
 def _parts(problem: Problem, points: Tensor, prior_points: Tensor) -> Iterator[tuple[str, Tensor]]:
     live, priors = with_coefficients(problem).live, problem.priors
-    yield "training inputs", torch.cat([_sketch(column) for x in live.model.train_inputs for column in _columns(x)], 1)
-    yield "targets", _sketch(live.model.train_targets)
+    yield "training inputs", torch.cat([_sketch(column) for x in live.data.inputs for column in _columns(x)], 1)
+    yield "targets", _sketch(live.data.targets)
     yield "outcome transform", _sketch(_in_users_units(live, points.new_tensor([0.0, 1.0, -1.7])))
     for group in live.parameters.groups:
         if not group.free.all():

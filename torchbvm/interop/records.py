@@ -13,6 +13,7 @@ from torchbvm.diagnostics.findings import Finding
 from torchbvm.diagnostics.model_check import ModelCheck
 from torchbvm.diagnostics.report import Report, Row
 from torchbvm.diagnostics.wald import Wald
+from torchbvm.diagnostics.widening import Widening
 from torchbvm.errors import FileError
 from torchbvm.inference.cascade import Attempt
 from torchbvm.inference.determined import Determined
@@ -26,6 +27,7 @@ from torchbvm.interop.stored_problem import Description, Variable
 from torchbvm.model.coordinates import Powers
 from torchbvm.model.priors import Box
 from torchbvm.model.problem import Problem
+from torchbvm.model.vecchia import Vecchia
 from torchbvm.numerics.weighted import WeightedPoints
 from torchbvm.studies.bootstrap import Bootstrap
 from torchbvm.studies.experiment import Experiment
@@ -54,7 +56,9 @@ RECORDS: dict[str, type] = {
     "row": Row,
     "simulation": Simulation,
     "variable": Variable,
+    "vecchia": Vecchia,
     "wald": Wald,
+    "widening": Widening,
 }
 _KEYS = {kind: key for key, kind in RECORDS.items()}
 

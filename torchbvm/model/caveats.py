@@ -23,6 +23,8 @@ def caveats(problem: Problem) -> Iterator[str]:
             f"The likelihood is the restricted one (REML), which integrates out {listed(problem.contrasts.names)} "
             "under a flat prior. report.problem.mean_coefficients(report.mle.theta) gives their fit."
         )
+    if problem.approximation and problem.exact_part.observations < problem.observations:
+        yield f"The residuals and the widths of predictions are judged on {problem.exact_part.observations} rows."
     if live.observations.task_major:
         yield (
             "GPyTorch's log_prob pairs the targets wrongly when interleaved=False, so a fit made with it is suspect. "

@@ -71,7 +71,8 @@ def check_memory(blocks: int, size: int, parameters: int, columns: int, device: 
         raise TooLargeError(
             f"The exact likelihood of {size:,} observations with {parameters} parameters needs about "
             f"{needed / 2**30:,.1f} GiB, and {device} has {available / 2**30:,.1f} GiB free. Use a subset of about "
-            f"{int(size * math.sqrt(available / needed)):,} observations, or hold parameters with fixed=."
+            f"{int(size * math.sqrt(available / needed)):,} observations, hold parameters with fixed=, or "
+            "approximate: Problem(model, likelihood=torchbvm.Vecchia(neighbors=30))."
         )
 
 

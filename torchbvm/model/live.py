@@ -21,14 +21,27 @@ from torchbvm.model.checks import check_model, check_size
 from torchbvm.model.observations import Observations
 from torchbvm.model.parameters import Parameters
 from torchbvm.model.private_copy import convert, isolated_copy
+from torchbvm.model.rows import Data, keep_rows
 from torchbvm.numerics.isolation import GLOBAL_STATE, borrowed_generator, without_autocast
 
 
 class LiveModel:
-    def __init__(self, model: Any, fixed: Iterable[str], device: torch.device | None) -> None:
+    def __init__(
+        self,
+        model: Any,
+        fixed: Iterable[str],
+        device: torch.device | None,
+        rows: Callable[[Any], Tensor] | None = None,
+        fixed_noise: bool = True,
+    ) -> None:
+        """``rows`` picks, from the copy, those that it is to keep; see `keep_rows`. `data` still has them all."""
         check_model(model)
         self.device = device or model.train_targets.device
         self.model = prepared_copy(model, self.device)
+        self.data = Data.of(self.model)
+        if rows is not None:
+            self.rows = rows(self.model).to(self.device)
+            keep_rows(self.model, self.rows, fixed_noise)
         self.parameters = Parameters(self.model, fixed)
         check_size(self.model, len(self.parameters.names), self.device)
         self.jittered = False  # whether GPyTorch has added jitter inside the model's own code

@@ -23,7 +23,7 @@ def locations(problem: "Problem") -> Locations:
     """Those that looked linear at typical values, if they are jointly so at far-flung ones too. Otherwise none."""
     indices, likelihood = problem.scales.coefficients, problem.natural_likelihood
     none = Locations(indices[:0], likelihood.columns[:1, ..., :0])
-    if not len(indices):
+    if not len(indices) or problem.approximation:
         return none
     lower, upper = problem.priors.search_box[:, indices]
     fractions = fixed_points(_PROBES, len(problem.names), problem.device)[:, indices]

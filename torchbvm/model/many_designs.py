@@ -5,12 +5,12 @@ The steps that depend on the inputs alone, such as squared differences, run once
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from torchbvm.model.recorder import Unrecordable, record
+from torchbvm.model.recorder import Recording, Unrecordable, record
 from torchbvm.model.routes import Rewrite, agree
 from torchbvm.model.tape import Step, compiled, depending_on, leaves
 from torchbvm.numerics.batching import in_chunks
@@ -49,7 +49,7 @@ class ManyDesigns:
                 return finish(*evaluate(points, *(part[data] for part in prepared)))
 
             direct = (value[None] for value in self._function(self._point, *(x[-1] for x in designs)))
-            last = holds.new_tensor([len(holds) - 1], dtype=torch.long)
+            last = self._point.new_tensor([len(holds) - 1], dtype=torch.long)
             if not (holds.all() and agree(function(self._point[None], last), self._plain_finish(*direct), 1e-7)):
                 raise Unrecordable("its recording does not hold for other inputs")
         return function
@@ -60,15 +60,7 @@ class ManyDesigns:
             recording, finish = record(self._function, self._first.clone(), *map(torch.clone, self._inputs)), None
             if self._rewrite is not None:
                 recording, finish = self._rewrite(recording)
-            point, *inputs = recording.sources
-            varying = depending_on(point, (recording.outputs, recording.guard))
-            if recording.guard in varying:
-                raise Unrecordable("its Python code reads the values of the parameters")
-            used = leaves([recording.outputs, *((step.args, step.kwargs) for step in varying)], Step)
-            handed = sorted(set(used) - varying, key=lambda step: step.created)
-            holds = recording.guard or self._point.new_ones((), dtype=torch.bool)
-            prepare = torch.vmap(compiled(inputs, [holds, *handed]))
-            evaluate = torch.vmap(compiled([point, *handed], recording.outputs))
+            prepare, evaluate = staged(recording, recording.outputs)
             with torch.no_grad(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 evaluate(self._point[None], *prepare(*(x[None] for x in self._inputs))[1:])
@@ -76,3 +68,22 @@ class ManyDesigns:
             return error
         rows, columns = self._inputs[0].shape[-2:]
         return prepare, evaluate, finish or self._plain_finish, rows * rows * columns
+
+
+def staged(
+    recording: Recording, outputs: Sequence[Step | Tensor], shared: bool = False
+) -> tuple[Callable[..., Outputs], Callable[..., Outputs]]:
+    """Two batched functions: of the inputs, and of the points and all but the first of what that gave.
+
+    That first says whether the recording holds. With ``shared``, one point (p,) serves all the inputs.
+    """
+    point, *inputs = recording.sources
+    varying = depending_on(point, (outputs, recording.guard))
+    if recording.guard in varying:
+        raise Unrecordable("its Python code reads the values of the parameters")
+    used = leaves([outputs, *((step.args, step.kwargs) for step in varying)], Step)
+    handed = sorted(set(used) - varying, key=lambda step: step.created)
+    handed = handed or inputs[:1]  # so that there is a batch, even if nothing depends on the inputs
+    holds = recording.guard or torch.ones((), dtype=torch.bool, device="cpu")
+    prepare, evaluate = compiled(inputs, [holds, *handed]), compiled([point, *handed], outputs)
+    return torch.vmap(prepare), torch.vmap(evaluate, (None if shared else 0, *[0] * len(handed)))

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchbvm.errors import ArgumentError
+from torchbvm.errors import ArgumentError, ModelError
 from torchbvm.model.outcomes import Outcomes
 from torchbvm.model.process import Inputs, Process
 
@@ -18,7 +18,17 @@ def as_numbers(values: Any, name: str, device: torch.device) -> Tensor:
         raise ArgumentError(f"{name} is a {type(values).__name__}. Give a tensor or a list of numbers.") from error
 
 
+def require_one_to_one(process: Process) -> None:
+    transform: Any = getattr(process.model, "input_transform", None)
+    if getattr(transform, "is_one_to_many", False):
+        raise ModelError(
+            "The model's input transform turns each new point into several, as InputPerturbation and AppendFeatures "
+            "do. Leave that transform out, and give those points yourself."
+        )
+
+
 def checked_inputs(x: Any, process: Process) -> Inputs:
+    require_one_to_one(process)
     given = x if isinstance(x, tuple) else (x,)
     if len(given) != len(process.inputs):
         raise ArgumentError(

@@ -14,7 +14,7 @@ def on_inputs(original: Any, inputs: tuple[Tensor, ...]) -> Any:
     model = isolated_copy(original).train()  # first, because BoTorch swaps its untransformed inputs back in here
     own, model.train_inputs = model.train_inputs, inputs
     if own and not same_inputs(own, inputs):
-        _keep_input_scales(model, own[0])
+        keep_input_scales(model, own[0])
     noise = getattr(model.likelihood, "noise_covar", None)
     if not isinstance(noise, FixedGaussianNoise):
         return model
@@ -28,7 +28,7 @@ def on_inputs(original: Any, inputs: tuple[Tensor, ...]) -> Any:
     return model
 
 
-def _keep_input_scales(model: Any, own: Tensor) -> None:
+def keep_input_scales(model: Any, own: Tensor) -> None:
     """BoTorch's ``Normalize`` would learn new bounds, and so shrink a wider design back into the unit cube."""
     if learning := [module for module in model.modules() if getattr(module, "learn_coefficients", False)]:
         model.transform_inputs(own)

@@ -1,5 +1,6 @@
 """The prior in force for each parameter, and the set Θ that it lives on."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -83,6 +84,12 @@ class Priors:
     def limits(self) -> Tensor:
         """(2, p): Θ without the default box, whose edges are arbitrary."""
         return self.constraints.where(self.default, self.support)
+
+    def within(self, box: Tensor) -> "Priors":
+        """The same density, on the part of Θ inside these ends (2, p)."""
+        other = copy.copy(self)
+        other.support, other.search_box = box.clamp(*self.support), box.clamp(*self.search_box)
+        return other
 
     def log_density(self, natural: Tensor) -> Tensor:
         """(B, p) to (B,): the density of the natural values, for points of Θ."""

@@ -16,8 +16,10 @@ from torchbvm.model.moments import batched_moments
 from torchbvm.model.other_data import on_inputs, same_inputs
 from torchbvm.model.priors import Box, Priors
 from torchbvm.model.private_copy import isolated_copy
+from torchbvm.model.rows import excerpt
 from torchbvm.model.scales import Scales
 from torchbvm.model.truth import Law, Truth
+from torchbvm.model.vecchia import Approximation, Vecchia, refuse_dense
 from torchbvm.numerics.gaussian import Moments
 from torchbvm.numerics.isolation import autograd_available
 from torchbvm.numerics.likelihood import Likelihood
@@ -30,7 +32,7 @@ class Options(NamedTuple):
     coordinates: Choice
     prior: dict[str, Box | Distribution]
     fixed: list[str]
-    likelihood: str
+    likelihood: str | Vecchia
     device: torch.device | str | None
 
 
@@ -48,7 +50,7 @@ class Problem:
             registered prior, or else gets a flat one on a wide box scaled to the data.
         fixed: names of elements, tensors or modules to hold at their current values.
         likelihood: ``"ml"`` is the full Gaussian likelihood. ``"reml"`` is the restricted one, which integrates out the
-            coefficients of a linear mean, so that they are not among the `names`.
+            coefficients of a linear mean, so that they are not among the `names`. `Vecchia` approximates the full one.
         device: where to compute; by default, where the model is.
 
     Attributes:
@@ -71,20 +73,19 @@ class Problem:
         coordinates: Choice = "log",
         prior: Mapping[str, Box | Distribution] | None = None,
         fixed: Iterable[str] = (),
-        likelihood: str = "ml",
+        likelihood: str | Vecchia = "ml",
         device: torch.device | str | None = None,
     ) -> None:
-        if likelihood not in ("ml", "reml"):
-            raise ArgumentError(f'Unknown likelihood {likelihood!r}. Choose "ml" or "reml".')
+        if not isinstance(likelihood, Vecchia) and likelihood not in ("ml", "reml"):
+            raise ArgumentError(f'Unknown likelihood {likelihood!r}. Choose "ml", "reml" or torchbvm.Vecchia().')
         if not isinstance(prior, Mapping | None):
             raise ArgumentError('prior= takes a dictionary, such as {"likelihood.noise": torchbvm.Box(1e-4, 1)}.')
         fixed = list(as_names(fixed))
         self.contrasts: Contrasts | None = None
         if likelihood == "reml":
             self.contrasts = contrasts_of(Problem(model, "log", None, fixed, "ml", device), prior or {})
-        self.live = live = LiveModel(
-            model, [*fixed, *(self.contrasts.names if self.contrasts else ())], _device(device)
-        )
+        held = [*fixed, *(self.contrasts.names if self.contrasts else ())]
+        self.live = live = LiveModel(model, held, _device(device), excerpt if isinstance(likelihood, Vecchia) else None)
         self.original = isolated_copy(model)
         self.options = Options(coordinates, dict(prior or {}), fixed, likelihood, device)
         live.share_random_features(self.original)
@@ -103,6 +104,11 @@ class Problem:
         self.natural_likelihood = self.restricted(self.full_likelihood)
         self.designs = live.model.train_inputs[0][None]
         self.memory: dict[str, Any] = {}  # results that depend on nothing but the problem, for each data set
+        self.approximation: Approximation | None = None
+        if isinstance(likelihood, Vecchia):  # so far, this has been the exact problem of a few rows
+            self.approximation = Approximation(likelihood, model, self._replaced(memory={}))
+            self.natural_likelihood = self.full_likelihood = self.approximation.likelihood()
+            self.observations = len(self.approximation.x)
 
     def log_likelihood(self, theta: Tensor) -> Tensor:
         """(..., p) to (...): exact, without priors, not divided by n, and differentiable.
@@ -156,6 +162,7 @@ class Problem:
     @autograd_available()
     def expected_likelihood(self, truth: Any | MultivariateNormal) -> Likelihood:
         """The log likelihood of natural values, averaged over data drawn from ``truth``."""
+        self.require_exact()
         return replace(self.natural_likelihood, columns=self.restricted(Truth(truth, self.live).law()).columns())
 
     @autograd_available()
@@ -190,6 +197,15 @@ class Problem:
             return torch.stack([self.contrasts.completed(point)[0] for point in natural])
         return torch.stack(list(map(self.contrasts.drawn, natural, normal)))
 
+    @property
+    def exact_part(self) -> "Problem":
+        """Itself or, under the Vecchia likelihood, the exact problem of a few hundred of its rows."""
+        return self.approximation.exact if self.approximation else self
+
+    def require_exact(self) -> None:
+        if self.approximation:
+            refuse_dense()
+
     def restricted[Whole: (Likelihood, Law)](self, whole: Whole) -> Whole:
         """What the problem's likelihood sees of something that describes all the observations."""
         if not self.contrasts:
@@ -208,8 +224,14 @@ class Problem:
         return self.contrasts.kept(positions[0])[None] if self.contrasts else positions
 
     def as_targets(self, values: Tensor) -> Tensor:
-        """One value for each of the likelihood's observations (b, n, k), shaped like the targets."""
-        return self.live.observations.as_targets(self.contrasts.in_place(values) if self.contrasts else values)
+        """One value for each of the likelihood's observations (b, n, k), shaped like the targets.
+
+        Under the Vecchia likelihood they are those of the `exact_part`. The other targets get NaN.
+        """
+        targets = self.live.observations.as_targets(self.contrasts.in_place(values) if self.contrasts else values)
+        if not self.approximation:
+            return targets
+        return torch.full_like(self.live.data.targets, torch.nan).index_copy(0, self.live.rows, targets)
 
     def in_coordinates(self, choice: Choice) -> "Problem":
         """The same likelihood and prior, described in others with the same base."""
@@ -223,6 +245,7 @@ class Problem:
     @autograd_available()
     def with_data(self, inputs: tuple[Tensor, ...], targets: Tensor | None = None) -> "Problem":
         """The same question about other data. The targets are by default zeros, missing where the model's own are."""
+        self.require_exact()
         inputs = tuple(x.to(self.device) for x in inputs)
         model, own = on_inputs(self.original, inputs), self.live.model
         if targets is None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -10,14 +10,15 @@ from gpytorch import kernels, settings
 from gpytorch.constraints import Interval
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from gpytorch.lazy import LazyEvaluatedKernelTensor
-from gpytorch.likelihoods.noise_models import FixedGaussianNoise
 from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 from torch.distributions import Distribution
 
 from torchbvm.errors import ModelError
 from torchbvm.model.live import LiveModel, scalings_frozen, with_noise
+from torchbvm.model.problem import Problem
 from torchbvm.model.routes import agree
+from torchbvm.model.rows import excerpt
 from torchbvm.model.substitutes import dense
 
 type Inputs = tuple[Tensor, ...]  # each (..., points, columns)
@@ -42,9 +43,10 @@ class Process:
         lazy: whether a block or the diagonal of a covariance can be had without the rest.
     """
 
-    def __init__(self, model: Any, fixed: Iterable[str], device: torch.device, natural: Tensor) -> None:
-        """It is checked at the values ``natural`` (p,)."""
-        self._live = live = LiveModel(model, fixed, device)
+    def __init__(self, problem: Problem, natural: Tensor) -> None:
+        """It is checked at the values ``natural`` (p,). Under the Vecchia likelihood it holds only a few rows."""
+        rows = excerpt if problem.approximation else None
+        self._live = live = LiveModel(problem.original, problem.options.fixed, problem.device, rows)
         self.model, self.inputs = live.model, live.model.train_inputs
         self.model.forward = functools.partial(_out_of_prior_mode, self.model.forward)
         self._exact = False
@@ -53,8 +55,7 @@ class Process:
         self.tasks = self.model.train_targets.shape[-1] if live.observations.multitask else None
         self.targets = self.model.train_targets.flatten(-2) if self.tasks else self.model.train_targets
         self.targets, self._batch = self.targets.double(), live.observations.blocks
-        noise = getattr(self.model.likelihood, "noise_covar", None)
-        self.fixed_noise = noise.noise if isinstance(noise, FixedGaussianNoise) else None
+        self.fixed_noise = live.data.noise
         self._buffers = [
             part._buffers for part in self.model.modules() if not isinstance(part, (Interval, Distribution))
         ]

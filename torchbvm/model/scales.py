@@ -105,7 +105,10 @@ class Scales:
             return
         inputs = inputs.double().reshape(-1, inputs.shape[-1]) if inputs.dim() > 1 else inputs.double()[:, None]
         extent, gap = _extent_and_gap(inputs)
-        count, columns = inputs.shape
+        count, columns = (
+            len(inputs) * self._live.data.targets.numel() / self._live.model.train_targets.numel(),
+            inputs.shape[1],
+        )
         reach = extent * math.sqrt(columns)
         if group.raw.shape[-1:] != (columns,):
             reach = extent = extent.norm()

@@ -64,6 +64,11 @@ def pack(matrix: Step | Tensor, device: torch.device, varying: Container[Step]) 
     return Packed(entries, index)
 
 
+def entry(matrix: Step | Tensor, position: int, device: torch.device, varying: Container[Step]) -> Step | Tensor:
+    """One element of the flattened matrix, computed without the others where it can be."""
+    return _Selector(varying).select(matrix, torch.tensor([position], device=device))
+
+
 class _Selector:
     def __init__(self, varying: Container[Step]) -> None:
         self._varying = varying

@@ -11,6 +11,7 @@ from torchbvm.errors import ModelError
 from torchbvm.model.problem import Problem
 from torchbvm.model.truth import Law
 from torchbvm.numerics.batching import in_chunks
+from torchbvm.numerics.conditionals import Conditionals, drawn_in_turn
 from torchbvm.numerics.likelihood import Likelihood, Model
 
 type Source = Callable[[Tensor], Law]  # from the indices (B,) of designs to the distribution on each
@@ -19,7 +20,11 @@ type Source = Callable[[Tensor], Law]  # from the indices (B,) of designs to the
 def simulated(problem: Problem, natural: Tensor, seed: int, indices: Sequence[int]) -> Likelihood:
     """The likelihood of these replicates, drawn from the model at ``natural`` (p,) on its own design."""
     full = problem.full_likelihood
-    columns = drawn(problem, model_source(full.moments, natural), ([seed, index] for index in indices))
+    entropies = ([seed, index] for index in indices)
+    if isinstance(full, Conditionals):
+        normal = _normal(entropies, full.columns[0]).flatten(1)
+        return replace(full, columns=drawn_in_turn(full.pieces, natural, natural[:0], normal.T).T[:, None, :, None])
+    columns = drawn(problem, model_source(full.moments, natural), entropies)
     return problem.restricted(replace(full, columns=columns))
 
 
@@ -49,9 +54,15 @@ def drawn(problem: Problem, source: Source, entropies: Iterable[Sequence[int]], 
             )
         return observations.without_gaps(mean + torch.einsum("...ij,...jk->...ik", factor, normal))
 
-    # NumPy's generators take a seed of several numbers. Torch's keep 32 bits of one, so replicates could collide.
-    normal = torch.from_numpy(np.stack([np.random.default_rng(each).standard_normal(like.shape) for each in entropies]))
-    designs, normal = torch.arange(len(normal), device=like.device), normal.to(like)
+    normal = _normal(entropies, like)
+    designs = torch.arange(len(normal), device=like.device)
     if one_design:
         return draw(designs[:1], normal)
     return in_chunks(draw, designs, normal, entries=problem.full_likelihood.entries)
+
+
+def _normal(entropies: Iterable[Sequence[int]], like: Tensor) -> Tensor:
+    """NumPy's generators take a seed of several numbers. Torch's keep 32 bits of one, so replicates could collide."""
+    return torch.from_numpy(
+        np.stack([np.random.default_rng(each).standard_normal(like.shape) for each in entropies])
+    ).to(like)

@@ -34,6 +34,9 @@ def refits(search: Search, optima: Tensor) -> Summits:
 def _best_candidates(search: Search, optima: Tensor) -> tuple[Tensor, Tensor]:
     """For each of the D data sets, starts (D, 1 + rivals, p) and their values (D, 1 + rivals), the highest first."""
     chosen, spread = search.starts(_SPREAD)
+    if search.problem.approximation:  # whose data sets share no factorisation
+        heights, choices = search.likelihood.table(optima).sort(descending=True)
+        return optima[choices], heights
     candidates = torch.cat([spread, chosen, optima])
     values, scaled = search.likelihood.table(candidates), candidates / search.region.scale
     # Otherwise the best few would all lie on the flanks of one peak.

@@ -54,6 +54,7 @@ def simulate(
     """
     require_count("seed", seed, 0)
     problem = as_problem(problem)
+    problem.require_exact()
     require_method(method, len(problem.names))
     layout = Design.of(problem, "uniform" if design is None and sizes is not None else design)
     sizes = (layout.rows,) if sizes is None else checked_sizes(sizes)

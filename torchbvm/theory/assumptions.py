@@ -53,6 +53,7 @@ def assumptions(
         if not (value is None or (isinstance(value, Real) and 0 < value < math.inf)):
             raise ArgumentError(f"{name} must be a positive number, not {value!r}.")
     problem = as_problem(problem)
+    problem.require_exact()
     radius = radius or math.sqrt(len(problem.names) + DEVIATION)
     layout = Design.of(problem, design)
     own = problem.present.shape[1] if design is None else layout.rows
