@@ -31,6 +31,18 @@ goal, or at 128 nodes. Emukit's is checked after every node, and ours after ever
 
 In the `untuned` section each stage reuses the one before, so posterior(model) costs the first three together, and
 the Cholesky share is of that sum.
+
+In the `predict` section the 32 components are made by hand, and memory is the whole process's peak. GPyTorch is set
+to be exact and to cache its factor, takes 1,000 points at a time, is timed for four components and is scaled up.
+
+In the `botorch` section both sides have the kernel, mean and priors of FullyBayesianSingleTaskGP, and three data sets
+from Hartmann's function in six dimensions, with noise. BoTorch has its default settings but for the progress bar: it
+samples in float32 and keeps 16 of 256 draws. Its compilation is what JAX reports, and is taken out of its fit. Our
+time runs from the data to to_botorch(), and "ess=256" has the default's budget of likelihood values. Seconds are
+medians, and log densities are means over 1,000 new observations for each data set. optimize_acqf is timed once, on
+the first, with 10 restarts from 256 points.
+
+In the `warm-start` section each step's posterior is computed twice, with one seed: cold, and from the last warm one.
 """
 
 import argparse

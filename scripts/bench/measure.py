@@ -1,9 +1,13 @@
 """What every contender's measurement has in common."""
 
+import gc
+import resource
+import sys
 import time
 from collections.abc import Callable
-from typing import TypedDict
+from typing import Any, TypedDict
 
+import torch
 from workloads import Workload
 
 EFFECTIVE_DRAWS = 1000
@@ -28,3 +32,16 @@ def repeated[Result](run: Callable[[int], Result], most: int = 5, seconds: float
     while len(results) < most and time.perf_counter() < deadline:
         results.append(run(len(results)))
     return results
+
+
+def timed[Result](verb: Callable[[Any], Result], subject: Any) -> tuple[Result, float]:
+    gc.collect()  # of what earlier runs left behind
+    start = time.perf_counter()
+    result = verb(subject)
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return result, time.perf_counter() - start
+
+
+def peak_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,8 +1,6 @@
 """Our own measurements. Each runs in a process of its own, and each timing starts from a new model."""
 
 import gc
-import resource
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,7 +18,7 @@ from untuned import UNTUNED
 from workloads import WORKLOADS, Model, Workload
 
 import torchbvm as bvm
-from bench.measure import EFFECTIVE_DRAWS, REFITS, REPLICATES, WARMING, Estimate, repeated
+from bench.measure import EFFECTIVE_DRAWS, REFITS, REPLICATES, WARMING, Estimate, peak_bytes, repeated, timed
 from torchbvm.studies.bootstrap import default_chunk_size
 
 _CHAINS = {"nuts": bvm.NUTS, "batched": bvm.BatchedHMC}
@@ -35,7 +33,7 @@ def posterior(name: str, contender: str = "default") -> Estimate:
     method = family and family(draws=EFFECTIVE_DRAWS // family.chains)
 
     def run(seed: int) -> Estimate:
-        result, seconds = _timed(partial(_posterior, method=method, seed=seed), _model(name))
+        result, seconds = timed(partial(_posterior, method=method, seed=seed), _model(name))
         ess = float(result.ess.min())
         if method:  # by the same estimator as the peers' chains
             draws = result.points.points.T.unflatten(1, (method.chains, -1))
@@ -62,13 +60,13 @@ def point_estimate(name: str) -> float:
         return bvm.information(problem).standard_error
 
     fit(Model(WARMING))
-    return median(repeated(lambda _: _timed(fit, _model(name))[1]))
+    return median(repeated(lambda _: timed(fit, _model(name))[1]))
 
 
 def diagnose(name: str) -> list[float]:
     """Seconds for posterior(model) and for diagnose(model), taken in turn so that they meet the same noise."""
     _diagnose(Model(WARMING))
-    pairs = repeated(lambda _: [_timed(verb, _model(name))[1] for verb in (_posterior, _diagnose)], seconds=15.0)
+    pairs = repeated(lambda _: [timed(verb, _model(name))[1] for verb in (_posterior, _diagnose)], seconds=15.0)
     return [median(column) for column in zip(*pairs, strict=True)]
 
 
@@ -76,13 +74,13 @@ def bootstrap(name: str) -> float:
     """Seconds from the model to the result, which includes the first fit and the posterior."""
     bvm.bootstrap(Model(WARMING), 10, progress=False)
     refit = partial(bvm.bootstrap, replicates=REFITS, progress=False)
-    return median(repeated(lambda seed: _timed(partial(refit, seed=seed), _model(name))[1]))
+    return median(repeated(lambda seed: timed(partial(refit, seed=seed), _model(name))[1]))
 
 
 def study(size: int) -> float:
     """Seconds for the paper's study at one size."""
     bvm.simulate(paper_problem(), [7], 2, progress=False)
-    return _timed(partial(bvm.simulate, sizes=[size], replicates=REPLICATES, progress=False), paper_problem())[1]
+    return timed(partial(bvm.simulate, sizes=[size], replicates=REPLICATES, progress=False), paper_problem())[1]
 
 
 def replicates(name: str, count: int, device: str = "cpu") -> dict[str, float] | None:
@@ -95,8 +93,8 @@ def replicates(name: str, count: int, device: str = "cpu") -> dict[str, float] |
         size, problem = int(name.removeprefix("paper-")), paper_problem(device=device)
     simulate = partial(bvm.simulate, progress=False)
     simulate(problem, [20], 4)
-    seconds = _timed(partial(simulate, sizes=[size], replicates=count), problem)[1]
-    return {"seconds": seconds, "bytes": _peak_bytes()}
+    seconds = timed(partial(simulate, sizes=[size], replicates=count), problem)[1]
+    return {"seconds": seconds, "bytes": peak_bytes()}
 
 
 def on_device(name: str, device: str) -> dict[str, float] | None:
@@ -104,13 +102,13 @@ def on_device(name: str, device: str) -> dict[str, float] | None:
     if device == "cuda" and not torch.cuda.is_available():
         return None
     bvm.bootstrap(Model(WARMING).to(device), 10, progress=False)
-    runs = repeated(lambda seed: _timed(partial(_posterior, seed=seed), _model(name).to(device)))
+    runs = repeated(lambda seed: timed(partial(_posterior, seed=seed), _model(name).to(device)))
     seconds = {"posterior": median(seconds for _, seconds in runs)}
     if name in WORKLOADS:
         result = runs[0][0]
         count = REFITS if device == "cuda" else min(REFITS, 2 * default_chunk_size(result.problem))
         refit = partial(bvm.bootstrap, replicates=count, progress=False)
-        seconds["refits"] = median(repeated(lambda seed: _timed(partial(refit, seed=seed), result)[1])) * REFITS / count
+        seconds["refits"] = median(repeated(lambda seed: timed(partial(refit, seed=seed), result)[1])) * REFITS / count
     return seconds
 
 
@@ -120,7 +118,7 @@ def cholesky(name: str) -> list[float]:
     def run(seed: int) -> list[float]:
         model = _model(name)
         with _factorisation_times() as times:
-            result, seconds = _timed(partial(_posterior, seed=seed), model)
+            result, seconds = timed(partial(_posterior, seed=seed), model)
         return [seconds, sum(times), result.evaluations]
 
     _posterior(Model(WARMING))
@@ -135,7 +133,7 @@ def memory(name: str) -> dict[str, int]:
     gc.collect()
     baseline = psutil.Process().memory_info().rss
     _diagnose(model)
-    peak = _peak_bytes()
+    peak = peak_bytes()
     p = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     return {"bytes": peak - baseline, "n": model.train_targets.numel(), "d": model.train_inputs[0].shape[-1], "p": p}
 
@@ -145,10 +143,10 @@ def stages(name: str) -> dict[str, Any]:
     model = _model(name)
     _diagnose(Model(WARMING))
     with _factorisation_times() as times:
-        problem, problem_seconds = _timed(bvm.Problem, model)
-        _, mle_seconds = _timed(bvm.mle, problem)
-        result, posterior_seconds = _timed(_posterior, problem)
-    _, diagnose_seconds = _timed(_diagnose, result)
+        problem, problem_seconds = timed(bvm.Problem, model)
+        _, mle_seconds = timed(bvm.mle, problem)
+        result, posterior_seconds = timed(_posterior, problem)
+    _, diagnose_seconds = timed(_diagnose, result)
     return {
         "n": model.train_targets.numel(),
         "p": len(problem.names),
@@ -167,7 +165,7 @@ def questions(name: str) -> dict[str, float]:
     """Seconds for each call that follows a report, beside those of the report itself."""
 
     def timings(model: ExactGP) -> dict[str, float]:
-        report, seconds = _timed(_diagnose, model)
+        report, seconds = timed(_diagnose, model)
         problem, truth = report.problem, report.mle.to_model()
         truth.covar_module.base_kernel.nu = 1.5
         calls: dict[str, Callable[[Any], Any]] = {
@@ -180,27 +178,14 @@ def questions(name: str) -> dict[str, float]:
             "derived": lambda result: bvm.derived(result, lambda values: values["likelihood.noise"].sqrt()),
             "REML mle": lambda _: bvm.mle(bvm.Problem(model, likelihood="reml")),
         }
-        return {"diagnose": seconds} | {label: _timed(call, report.posterior)[1] for label, call in calls.items()}
+        return {"diagnose": seconds} | {label: timed(call, report.posterior)[1] for label, call in calls.items()}
 
     timings(Model(WARMING))
     return timings(Model(Workload(int(name.removeprefix("n")), 2, matern=True)))
 
 
-def _peak_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
 def _model(name: str) -> ExactGP:
     return Model(WORKLOADS[name]) if name in WORKLOADS else UNTUNED[name]()
-
-
-def _timed[Result](verb: Callable[[Any], Result], subject: Any) -> tuple[Result, float]:
-    gc.collect()  # of what earlier runs left behind
-    start = time.perf_counter()
-    result = verb(subject)
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    return result, time.perf_counter() - start
 
 
 @contextmanager
@@ -208,11 +193,11 @@ def _factorisation_times() -> Iterator[list[float]]:
     times: list[float] = []
     factorise = torch.linalg.cholesky_ex
 
-    def timed(*arguments: Any, **options: Any) -> Any:
+    def counted(*arguments: Any, **options: Any) -> Any:
         start = time.perf_counter()
         result = factorise(*arguments, **options)
         times.append(time.perf_counter() - start)
         return result
 
-    with mock.patch.object(torch.linalg, "cholesky_ex", timed):
+    with mock.patch.object(torch.linalg, "cholesky_ex", counted):
         yield times

@@ -9,6 +9,7 @@ from paper_model import SIZES
 from untuned import UNTUNED
 from workloads import WORKLOADS
 
+from bench import predictions
 from bench.isolation import isolated
 from bench.measure import REFITS, REPLICATES
 from bench.race import race
@@ -122,8 +123,9 @@ def _study(names: Sequence[str], _: Namespace) -> None:
     print_table(f"The paper's study, with {REPLICATES} replicates", rows)
 
 
-def _integrals(*_: object) -> None:
-    importlib.import_module("bench.integrals").section()  # the others run without Emukit
+def _imported(module: str) -> Callable[[Sequence[str], Namespace], None]:
+    """For a section that needs a package which the others do not."""
+    return lambda names, _: importlib.import_module(f"bench.{module}").section(*names)
 
 
 SECTIONS = {
@@ -140,5 +142,8 @@ SECTIONS = {
     "questions": by_model("Seconds for the calls that follow a report", _job("ours.questions"), ("n100", "n1000")),
     "untuned": by_model("Models that were not tuned to, stage by stage", _job("ours.stages"), tuple(UNTUNED), _TUNED),
     "study": Section(_study, [f"paper-{size}" for size in SIZES]),
-    "integrals": Section(_integrals, ()),
+    "integrals": Section(_imported("integrals"), ()),
+    "predict": by_model("Predictions from 32 components", predictions.row, tuple(predictions.CASES)),
+    "botorch": Section(_imported("fully_bayesian"), ("hartmann-50", "hartmann-100", "hartmann-200")),
+    "warm-start": by_model("Posteriors along a Bayesian optimisation", _job("warm_start.row"), ("branin", "hartmann")),
 }
