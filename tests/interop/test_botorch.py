@@ -1,17 +1,23 @@
 import copy
+import runpy
+import sys
 import warnings
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 from botorch.acquisition import LogExpectedImprovement, qLogNoisyExpectedImprovement
 from botorch.acquisition.objective import LinearMCObjective, ScalarizedPosteriorTransform
+from botorch.models import SingleTaskGP
+from botorch.models.transforms.input import InputPerturbation
 from botorch.optim import optimize_acqf
 from botorch.sampling import SobolQMCNormalSampler
 
 import torchbvm as bvm
-from tests.inference.mixing import brute_force, mixture_of
+from tests.inference.mixing import brute_force, equally_likely, mixture_of
 from tests.model.oracles import assert_near, built, differences, fingerprint
-from tests.zoo import F64, ZOO
+from tests.zoo import F64, ZOO, sample_data
 
 BOTORCH = [name for name in ZOO if name.startswith("botorch")]
 UNBATCHABLE = {"multitask_task_major", "multitask_kronecker", "botorch_warp_log", "custom_kernel", "deep_kernel"}
@@ -100,6 +106,51 @@ def test_fantasies_average_to_the_posterior():
     assert_near(after.variance.mean(0) + after.mean.var(0), before.variance.expand(2, -1, -1, -1), 0.01)
 
 
+def test_fantasies_take_known_noise():
+    model, _, x = averaged("botorch_normalize_eval")
+    sets, noise = torch.stack([x[:1], x[1:2]]), torch.tensor([0.2, 0.7], dtype=F64).view(2, 1, 1)
+    fantasy = model.fantasize(sets[0], SobolQMCNormalSampler(torch.Size([4]), seed=0), observation_noise=noise[0])
+    conditioned = model.condition_on_observations(sets, torch.zeros_like(noise), noise)
+    expected = 1 / (1 / model.posterior(sets).variance + 1 / noise[:, None])
+    assert_near(fantasy.posterior(sets[0]).variance, expected[0].expand(4, 3, 1, 1), 1e-7)
+    assert_near(conditioned.posterior(sets).variance, expected, 1e-7)
+
+
+def test_whole_numbers_are_inputs_like_any_other():
+    model, _, _ = averaged("botorch_default")
+    x = torch.tensor([[0, 1], [1, 1]])
+    assert_near(model.posterior(x).mean, model.posterior(x.double()).mean, 1e-12)
+
+
+def unfitted(x, y, **options):
+    problem = bvm.Problem(SingleTaskGP(x, y[:, None], **options))
+    return equally_likely(problem, torch.stack([problem.theta, problem.theta - 0.5]))
+
+
+def test_the_mixtures_variance_does_not_depend_on_the_outcomes_origin():
+    x, y = sample_data(10, 2)
+    near, far = (unfitted(x, y + origin).to_botorch(2).posterior(x / 2).mixture_variance for origin in (0.0, 1e8))
+    assert_near(far, near, 1e-6)
+
+
+def test_a_transform_that_multiplies_the_points_is_refused():
+    x, y = sample_data(10, 2)
+    posterior = unfitted(x, y, input_transform=InputPerturbation(torch.zeros(3, 2, dtype=F64)))
+    for call in (posterior.to_botorch, lambda: bvm.predict(posterior, x)):
+        with pytest.raises(bvm.ModelError, match="into several"):
+            call()
+
+
+def test_the_example_goes_on_when_a_posterior_fails_its_checks(monkeypatch, capsys):
+    computed = bvm.posterior
+    monkeypatch.setattr(bvm, "posterior", lambda *given, **named: replace(computed(*given, **named), converged=False))
+    monkeypatch.setattr(sys, "argv", ["", "--dimension", "2", "--observations", "6", "--steps", "2"])
+    with torch.random.fork_rng(devices=[]):
+        runpy.run_path(str(Path(__file__).parents[2] / "examples" / "bayesian_optimisation.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert printed.count("rough posterior") == printed.count("best so far") == 2
+
+
 def test_two_outputs_can_be_weighed():
     model, _, x = averaged("botorch_two_outputs")
     weights = torch.tensor([1.0, -2.0], dtype=F64)
@@ -117,8 +168,12 @@ def test_what_botorch_cannot_take_is_refused():
     model, _, x = averaged("botorch_default")
     with pytest.raises(bvm.ArgumentError, match=r"q, 2\)"):
         model.posterior(x[:, :1])
-    with pytest.raises(bvm.ArgumentError, match="for each row"):
-        model.condition_on_observations(x, x[:2, :1])
+    for y in (x[:2, :1], x[:, 0]):
+        with pytest.raises(bvm.ArgumentError, match="for each row"):
+            model.condition_on_observations(x, y)
+    for points in (x[:0], x * torch.nan):
+        with pytest.raises(bvm.ArgumentError, match="finite inputs"):
+            model.posterior(points)
 
 
 @pytest.mark.parametrize("name", sorted(UNBATCHABLE))
