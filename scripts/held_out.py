@@ -1,6 +1,6 @@
 """Does it pay to count the uncertainty of the hyperparameters? Prints Markdown tables of held-out scores.
 
-    python scripts/held_out.py FOLDER --splits 10
+    python scripts/held_out.py FOLDER
 
 FOLDER holds concrete.csv, yacht.csv and airfoil.csv, as `hard_problems.py` describes and credits them. The model is
 BoTorch's default SingleTaskGP, with Normalize. Each split trains on some rows and scores up to 500 of the others. Log
@@ -175,7 +175,7 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("--data", nargs="+", choices=DATA, default=DATA)
     parser.add_argument("--sizes", nargs="+", type=int, default=SIZES)
-    parser.add_argument("--splits", type=int, default=10)
+    parser.add_argument("--splits", type=int, default=6)
     parser.add_argument("--compressed", type=int, default=2, help="how many of the splits enter the second table")
     parser.add_argument("--keep", type=Path, help="a JSON file of finished splits, so that a run can be resumed")
     main(**vars(parser.parse_args()))
