@@ -9,7 +9,7 @@ from paper_model import SIZES
 from untuned import UNTUNED
 from workloads import WORKLOADS
 
-from bench import predictions
+from bench import predictions, vecchia
 from bench.isolation import isolated
 from bench.measure import REFITS, REPLICATES
 from bench.race import race
@@ -146,4 +146,6 @@ SECTIONS = {
     "predict": by_model("Predictions from 32 components", predictions.row, tuple(predictions.CASES)),
     "botorch": Section(_imported("fully_bayesian"), ("hartmann-50", "hartmann-100", "hartmann-200")),
     "warm-start": by_model("Posteriors along a Bayesian optimisation", _job("warm_start.row"), ("branin", "hartmann")),
+    "vecchia": Section(vecchia.section, vecchia.MODELS),
+    "vecchia-errors": Section(vecchia.errors, ()),
 }

@@ -141,9 +141,7 @@ def _consequences(report: "Report") -> Iterator[tuple[str, str]]:
         )
     if report.neighbor_shift is not None:
         known = report.neighbor_shift[~report.neighbor_shift.isnan()].abs()
-        moves = (
-            f"move no estimate by more than {known.max():.2f} standard errors" if len(known) else "could not be judged"
-        )
+        moves = f"move an estimate by up to {known.max():.2f} standard errors" if len(known) else "could not be judged"
         yield "Is the likelihood exact?", f"No, it is {report.problem.likelihood}. Twice the neighbours {moves}."
 
 

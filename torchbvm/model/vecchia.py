@@ -17,6 +17,7 @@ from torchbvm.numerics import neighbors
 from torchbvm.numerics.blocks import Layout, Piece, entries_of
 from torchbvm.numerics.conditionals import Conditionals
 from torchbvm.numerics.gaussian import Moments
+from torchbvm.numerics.likelihood import Likelihood
 from torchbvm.numerics.maximiser import Region, maximise
 
 if TYPE_CHECKING:
@@ -61,20 +62,42 @@ class Approximation:
             int(len(observed) * each), x.device, f"{len(observed):,} observations with {self.neighbors:,} neighbors"
         )
         self.pairs = Pairs(model, exact.options.fixed, exact.live, exact.scales.near_typical(2))
-        x, self._units = x[observed].double(), torch.ones_like(x[0])
-        if x.shape[1] > 1:
-            self._units = self.pairs.units(_pilot(exact), x, min(1, self.neighbors / len(x)) ** (1 / x.shape[1]))
-        generator = np.random.default_rng(choice.seed)
-        order = neighbors.spread_first(neighbors.untied(self.scaled(x), generator), generator)
-        self.rows = observed[torch.from_numpy(order).to(x.device)]
-        self.x, self.targets = x[torch.from_numpy(order).to(x.device)], targets[self.rows].double()
-        self.noise = torch.zeros_like(self.targets) if noise is None else noise[self.rows]
-        self._places = neighbors.untied(self.scaled(self.x), generator)
-        self._blocks = self.blocks(self.neighbors)
+        noise = torch.zeros_like(targets) if noise is None else noise
+        self.x, self.targets, self.noise = (part[observed].double() for part in (x, targets, noise))
+        self._arrange_by_lengthscales()
 
     def likelihood(self) -> Conditionals:
-        pieces, sample = tuple(self.pieces(self._blocks)), self.sample(SAMPLE)
+        return self._of(tuple(self.pieces(self._blocks)), self.sample(SAMPLE))
+
+    def _of(self, pieces: tuple[Piece, ...], sample: tuple[Piece, ...] | None = None) -> Conditionals:
         return Conditionals(refuse_dense, self.targets.view(1, 1, -1, 1), 1, pieces=pieces, sample=sample)
+
+    def _arrange_by_lengthscales(self) -> None:
+        """Where their ratios matter they are estimated: from the few rows, then from the blocks that those suggest.
+
+        Nothing depends on the values that the model happens to hold, so that it always has the same likelihood.
+        """
+        scales, share = self.exact.scales, (self.neighbors / len(self.x)) ** (1 / self.x.shape[1])
+        units = functools.partial(self.pairs.units, x=self.x, share=share)
+        starts = scales.starts(8)
+        guesses = torch.stack([units(start) for start in starts])
+        guesses = guesses / guesses.amin(1, keepdim=True)
+        if guesses.allclose(guesses[0].expand_as(guesses)) or self.neighbors == len(self.x) - 1:
+            self._arrange(guesses[0])
+            return
+        rough = _climbed(self.exact, self.exact.natural_likelihood, torch.stack([scales.typical, starts.amin(0)]))
+        self._arrange(units(rough))
+        if self.exact.observations < len(self.x):
+            sample = self.sample(2 * SAMPLE) or tuple(self.pieces(self._blocks))
+            self._arrange(units(_climbed(self.exact, self._of(sample), rough[None])))
+
+    def _arrange(self, units: Tensor) -> None:
+        self._units, generator = units, np.random.default_rng(self.choice.seed)
+        places = neighbors.untied(self.scaled(self.x), generator)
+        order = neighbors.spread_first(places, generator)
+        self._places, rows = places[order], torch.from_numpy(order).to(self.x.device)
+        self.x, self.targets, self.noise = self.x[rows], self.targets[rows], self.noise[rows]
+        self._blocks = self.blocks(self.neighbors)
 
     def scaled(self, x: Tensor) -> np.ndarray:
         """Inputs (m, d) as the search for neighbours sees them."""
@@ -128,14 +151,13 @@ def _moments(points: Replay, covariances: Replay, fixed: Tensor, observed: Tenso
     return Moments(mean, entries_of(covariances(natural)[0], variances + noise))
 
 
-def _pilot(exact: "Problem") -> Tensor:
-    """A rough estimate, from starts that do not depend on the values that the model happens to hold."""
-    space, step = exact.scales.search_space, exact.scales.step
-    lower, upper = space.from_natural(exact.priors.search_box)
-    region = Region(lower, upper, step)
-    likelihood, starts = exact.natural_likelihood.composed(space.to_natural), exact.scales.starts(8)
-    starts = space.from_natural(torch.stack([exact.scales.typical, starts.amin(0)]))
-    found = maximise(lambda x, data: likelihood.slope(x, 1e-6 * step, data), starts[None], region, 0.01, max_steps=30)
+def _climbed(problem: "Problem", likelihood: Likelihood, starts: Tensor) -> Tensor:
+    """Roughly the best of the maxima above these natural values (K, p)."""
+    space, step = problem.scales.search_space, problem.scales.step
+    lower, upper = space.from_natural(problem.priors.search_box)
+    slope = likelihood.composed(space.to_natural).slope
+    starts = space.from_natural(starts)[None]
+    found = maximise(lambda x, data: slope(x, 1e-6 * step, data), starts, Region(lower, upper, step), 0.1, max_steps=30)
     return space.to_natural(found.x[0, found.value[0].argmax()])
 
 

@@ -70,7 +70,7 @@ class Conditionals(Likelihood):
         def at(x: Tensor, targets: Tensor) -> Slope:
             if self.sample is None:
                 return self._slope(x, targets, steps)
-            curvature = self.sampled()._slope(x, targets, steps).curvature
+            curvature = replace(self, pieces=self.sample)._slope(x, targets, steps).curvature
             return self._slope(x, targets, None)._replace(curvature=curvature)
 
         return self._each(at, x, data)
@@ -105,7 +105,12 @@ class Conditionals(Likelihood):
         return self._each(at, x, data)
 
     def sampled(self) -> Self:
-        return replace(self, pieces=self.sample or self.pieces, sample=None)
+        """The `sample` alone, with weights of 1 on average: differences then mean about what they do for real data."""
+        pieces = self.sample or self.pieces
+        average = torch.cat([piece.weights for piece in pieces]).mean()
+        return replace(
+            self, pieces=tuple(piece._replace(weights=piece.weights / average) for piece in pieces), sample=None
+        )
 
     @autograd_available()
     def _slope(self, point: Tensor, targets: Tensor, steps: Tensor | None) -> Slope:
