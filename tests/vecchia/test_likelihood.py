@@ -72,6 +72,7 @@ def test_its_derivatives_are_those_of_its_values(small_pieces, monkeypatch, kept
     assert_near(torch.autograd.functional.jacobian(problem.log_likelihood, theta), gradient, 1e-7)
     hessian = differences(lambda points: likelihood.value_and_gradient(points)[1], theta)
     assert_near(bvm.information(problem, theta).observed, -hessian, 1e-7)
+    assert_near(torch.autograd.functional.hessian(problem.log_likelihood, theta), hessian, 1e-7)
 
 
 def test_predecessors_are_the_nearest_earlier_points():
@@ -139,7 +140,7 @@ def test_the_estimate_is_near_the_exact_one_on_2000_argo_floats(dataset):
 
 
 def test_all_the_argo_floats_give_gpboosts_answer(dataset):
-    """GPBoost 1.8.0 with 30 neighbours, as in scripts/peers. Its random order alone moves an estimate by half an error."""
+    """GPBoost 1.8.0 with 30 neighbours, as in scripts/peers. It takes the points in a random order, unlike us."""
     fit = bvm.information(approximate(argo(dataset), coordinates="natural"))
     estimate, error = torch.tensor([[1.2722, 16.580, 29.781, 3.9270], [0.02496, 0.6254, 2.995, 0.1803]], dtype=F64)
     assert ((fit.theta - estimate).abs() < 0.6 * error).all()

@@ -148,7 +148,7 @@ def test_predictions_are_differentiable_in_x(monkeypatch, kept):
     posterior = equally_likely(problem, problem.from_natural(moved(problem, 2)))
 
     def summary(point):
-        prediction = bvm.predict(posterior, point[None], True, components=2)
+        prediction = bvm.predict(posterior, torch.stack([point, point.square()]), True, components=2)
         return torch.cat([prediction.mean, prediction.variance])
 
     expected = differences(lambda points: torch.stack(list(map(summary, points))), point)

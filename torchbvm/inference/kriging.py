@@ -1,12 +1,12 @@
 """The model given its data, at each of K settings of its parameters."""
 
 import abc
+import functools
 import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from torchbvm.errors import ModelError
 from torchbvm.model.checks import check_bytes
@@ -15,6 +15,7 @@ from torchbvm.model.problem import Problem
 from torchbvm.model.process import Inputs, Prior, Process
 from torchbvm.numerics.batching import how_many_fit
 from torchbvm.numerics.conditioning import EPSILON, Conditioning
+from torchbvm.numerics.recomputed import recomputed
 
 _KEPT_FOR_AUTOGRAD = 2**23  # entries of cross-covariances; beyond this, the backward pass computes them again
 _DENSE_ROWS, _ROWS_PER_TARGET = 256, 0.25  # new points at a time, for a model that computes all that it is given
@@ -86,25 +87,20 @@ class Kriging(Predictor):
 
     def marginals(self, inputs: Inputs, noisy: bool) -> Prior:
         entries = len(self.naturals) * self._blocks * self._size * inputs[0].shape[-2]
-        again = entries > _KEPT_FOR_AUTOGRAD and torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
 
-        def piece(index: int, *part: Tensor) -> Prior:
+        def piece(index: int, *part: Tensor) -> Tensor:
             given, process = self.given(index), self.process
             with process.at(self.naturals[index]):
                 part = process.transformed(part)
                 mean, variance = given.marginals(process.prior(part, diagonal=True), given.whitened(self.cross(part)))
-                return Prior(mean, variance + process.noise(part, diagonal=True) if noisy else variance)
+                return torch.stack([mean, variance + process.noise(part, diagonal=True) if noisy else variance])
 
-        def component(index: int) -> list[Tensor]:
-            pieces = [
-                checkpoint(piece, index, *part, use_reentrant=False, preserve_rng_state=False)
-                if again
-                else piece(index, *part)
-                for part in self._parts(inputs)
-            ]
-            return [torch.cat(parts, -1) for parts in zip(*pieces, strict=True)]
+        def component(index: int) -> Tensor:
+            run = functools.partial(piece, index)
+            large = entries > _KEPT_FOR_AUTOGRAD
+            return torch.cat([recomputed(run, *part) if large else run(*part) for part in self._parts(inputs)], -1)
 
-        return Prior(*map(torch.stack, zip(*map(component, range(len(self.naturals))), strict=True)))
+        return Prior(*torch.stack(list(map(component, range(len(self.naturals)))), 1))
 
     def draws(self, index: int, inputs: Inputs, noise: Tensor | None, normal: Tensor) -> Tensor:
         size = normal.shape[-2]

@@ -1,9 +1,10 @@
 """Predictions under the Vecchia likelihood: each new point is conditioned on the observations nearest to it."""
 
+import functools
+
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from torchbvm.inference.kriging import Predictor
 from torchbvm.model.problem import Problem
@@ -12,8 +13,9 @@ from torchbvm.model.vecchia import grouped
 from torchbvm.numerics import neighbors
 from torchbvm.numerics.blocks import Conditional, Piece
 from torchbvm.numerics.conditionals import drawn_in_turn
+from torchbvm.numerics.recomputed import recomputed
 
-_KEPT_FOR_AUTOGRAD = 2**24  # entries of blocks; beyond this, the backward pass computes them again
+_KEPT_FOR_AUTOGRAD = 2**23  # entries of blocks; beyond this, the backward pass computes them again
 
 
 class LocalKriging(Predictor):
@@ -27,29 +29,16 @@ class LocalKriging(Predictor):
 
     def marginals(self, inputs: Inputs, noisy: bool) -> Prior:
         data, (x,) = self._data, inputs
-        places = data.scaled(x)
-        blocks = grouped(
-            neighbors.nearest(data.scaled(data.x), places, min(self._count, len(data.x))), places, len(data.x)
-        )
-        targets = torch.cat([data.targets, torch.zeros_like(x[:, 0].detach())])
-        again = x.requires_grad and len(self.naturals) * blocks.size * blocks.shape[1] > _KEPT_FOR_AUTOGRAD
-
-        def at(piece: Piece, natural: Tensor) -> Tensor:
-            # With a target of 0, the error of each block's last value is minus its mean.
-            conditional = Conditional(piece, piece.moments(natural), targets, overwrite=not x.requires_grad)
-            found = torch.stack([-conditional.z * conditional.deviation, conditional.deviation.square()])
-            return found.masked_fill(conditional.log_density.isinf(), torch.nan)
-
-        def each(piece: Piece) -> Tensor:
-            if again:
-                return torch.stack(
-                    [checkpoint(at, piece, natural, use_reentrant=False) for natural in self.naturals], 1
-                )
-            return torch.stack([at(piece, natural) for natural in self.naturals], 1)
-
-        order = torch.from_numpy(blocks[:, -1].argsort()).to(x.device)
-        means, variances = torch.cat(list(map(each, data.pieces(blocks, new=x))), -1)[..., order]
-        return Prior(means, variances + self._learned_noise(x, self.naturals) if noisy else variances)
+        nearest = neighbors.nearest(data.scaled(data.x), data.scaled(x), min(self._count, len(data.x)))
+        rows = max(1, _KEPT_FOR_AUTOGRAD // (len(self.naturals) * nearest.shape[1] ** 2))
+        if x.requires_grad and len(x) > rows:
+            parts = (slice(start, start + rows) for start in range(0, len(x), rows))
+            found = torch.cat(
+                [recomputed(functools.partial(self._given, nearest[part]), x[part]) for part in parts], -1
+            )
+        else:
+            found = self._given(nearest, x)
+        return Prior(found[0], found[1] + self._learned_noise(x, self.naturals) if noisy else found[1])
 
     @torch.no_grad()
     def draws(self, index: int, inputs: Inputs, noise: Tensor | None, normal: Tensor) -> Tensor:
@@ -65,6 +54,22 @@ class LocalKriging(Predictor):
         if noise is None:
             return draws
         return draws + (noise + self._learned_noise(inputs[0], self.naturals[[index]])[0]).sqrt()[:, None] * normal[1]
+
+    def _given(self, nearest: np.ndarray, x: Tensor) -> Tensor:
+        """(2, K, m): the latent means and variances at x (m, d), given these observations (m, s) for each."""
+        data = self._data
+        blocks, targets = grouped(nearest, data.scaled(x), len(data.x)), torch.cat([data.targets, x.new_zeros(len(x))])
+
+        def at(piece: Piece, natural: Tensor) -> Tensor:
+            # With a target of 0, the error of each block's last value is minus its mean.
+            conditional = Conditional(piece, piece.moments(natural), targets, overwrite=not x.requires_grad)
+            found = torch.stack([-conditional.z * conditional.deviation, conditional.deviation.square()])
+            return found.masked_fill(conditional.log_density.isinf(), torch.nan)
+
+        each = [
+            torch.stack([at(piece, natural) for natural in self.naturals], 1) for piece in data.pieces(blocks, new=x)
+        ]
+        return torch.cat(each, -1)[..., torch.from_numpy(blocks[:, -1].argsort()).to(x.device)]
 
     def _learned_noise(self, x: Tensor, naturals: Tensor) -> Tensor:
         """(K, m)"""

@@ -9,7 +9,6 @@ import scipy.sparse
 import scipy.sparse.linalg
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from torchbvm.errors import ModelError
 from torchbvm.numerics.batching import Tensors, in_chunks
@@ -18,6 +17,7 @@ from torchbvm.numerics.gaussian import Expansion, Moments
 from torchbvm.numerics.isolation import autograd_available
 from torchbvm.numerics.likelihood import Curvatures, Likelihood, derivatives, pull_back
 from torchbvm.numerics.maximiser import Slope
+from torchbvm.numerics.recomputed import recomputed
 from torchbvm.numerics.stacks import mapped, over_points
 
 _KEPT_FOR_AUTOGRAD = 8  # pieces; with more, the backward pass computes them again
@@ -55,9 +55,9 @@ class Conditionals(Likelihood):
             def term(piece: Piece, natural: Tensor) -> Tensor:
                 return Conditional(piece, piece.moments(natural), targets, overwrite=False).log_density
 
-            if len(self.pieces) > _KEPT_FOR_AUTOGRAD and x.requires_grad:
-                term = functools.partial(checkpoint, term, use_reentrant=False, preserve_rng_state=False)
-            return sum((term(piece, self.transform(x)) for piece in self.pieces), self._correction(x))
+            natural, terms = self.transform(x), [functools.partial(term, piece) for piece in self.pieces]
+            large = len(terms) > _KEPT_FOR_AUTOGRAD
+            return sum((recomputed(each, natural) if large else each(natural) for each in terms), self._correction(x))
 
         return self._each(at, x, None)
 
