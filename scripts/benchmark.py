@@ -42,6 +42,9 @@ time runs from the data to to_botorch(), and "ess=256" has the default's budget 
 medians, and log densities are means over 1,000 new observations for each data set. optimize_acqf is timed once, on
 the first, with 10 restarts from 256 points.
 
+In the `vecchia` section both sides start from arrays or a new model, and end with Fisher's standard errors. The
+sections that use the Argo data read them from ../shared/data.
+
 In the `warm-start` section each step's posterior is computed twice, with one seed: cold, and from the last warm one.
 """
 
@@ -52,7 +55,19 @@ from importlib.metadata import distributions
 from bench.race import CONTENDERS
 from bench.sections import SECTIONS
 
-PACKAGES = ("torch", "gpytorch", "botorch", "pyro-ppl", "numpyro", "jax", "pymc", "nutpie", "cmdstanpy", "emukit")
+PACKAGES = (
+    "torch",
+    "gpytorch",
+    "botorch",
+    "pyro-ppl",
+    "numpyro",
+    "jax",
+    "pymc",
+    "nutpie",
+    "cmdstanpy",
+    "emukit",
+    "gpboost",
+)
 
 
 def main() -> None:

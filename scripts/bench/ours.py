@@ -12,6 +12,7 @@ from unittest import mock
 import psutil
 import torch
 from arviz_stats.base import array_stats
+from gpytorch.mlls import ExactMarginalLogLikelihood
 from gpytorch.models import ExactGP
 from paper_model import paper_problem
 from untuned import UNTUNED
@@ -182,6 +183,22 @@ def questions(name: str) -> dict[str, float]:
 
     timings(Model(WARMING))
     return timings(Model(Workload(int(name.removeprefix("n")), 2, matern=True)))
+
+
+def training(name: str) -> dict[str, float]:
+    """Milliseconds for one step of Adam under GPyTorch's defaults, and for the standard errors."""
+    model = Model(Workload(int(name.removeprefix("n")), 1, matern=False))
+    objective = ExactMarginalLogLikelihood(model.likelihood, model)
+    optimiser = torch.optim.Adam(model.parameters(), lr=0.1)
+
+    def step(model: ExactGP) -> None:
+        optimiser.zero_grad()
+        (-objective(model(*model.train_inputs), model.train_targets)).backward()
+        optimiser.step()
+
+    pairs = repeated(lambda _: [timed(verb, model)[1] for verb in (step, bvm.standard_errors)], 21, 20.0)
+    one_step, errors = (1e3 * median(column) for column in zip(*pairs, strict=True))
+    return {"one step, ms": one_step, "standard_errors, ms": errors, "ratio": errors / one_step}
 
 
 def _model(name: str) -> ExactGP:

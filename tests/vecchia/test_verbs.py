@@ -72,7 +72,7 @@ def test_a_stand_in_that_is_wrong_is_found_out(monkeypatch, fault, reason):
     problem = field().problem
     candidate = next(stand_in.stand_ins(problem))
     points = bvm.posterior(candidate.problem, bvm.Importance(100), progress=False).points
-    assert reason in candidate.failure(points, stand_in.stand_in_error(problem, candidate.problem, points))
+    assert reason in candidate.judged(points)[1]
 
 
 def test_the_report_names_it_and_says_what_more_neighbours_do(tmp_path):

@@ -159,7 +159,7 @@ class _Residuals:
 
 def _by_inputs(positions: Tensor) -> Tensor:
     """(B, b, n, d) to (B, b, n, n): a Matérn 1/2 kernel that reaches a few neighbours, without its diagonal."""
-    scaled = (positions / positions.std(-2, keepdim=True)).nan_to_num(0.0, 0.0, 0.0)
+    scaled = (positions / positions.std(-2, correction=0, keepdim=True)).nan_to_num(0.0, 0.0, 0.0)
     distances = torch.cdist(scaled, scaled, compute_mode="donot_use_mm_for_euclid_dist")
     spacing = distances.where(distances > 0, math.inf).amin(-1).median(-1).values[..., None, None]
     closeness = (distances / (-4 * spacing)).clamp_min_(-40).exp_()

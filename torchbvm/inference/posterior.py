@@ -1,5 +1,6 @@
 """The posterior of the hyperparameters."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from torchbvm.errors import ArgumentError, needing, require_count
 from torchbvm.inference.cascade import Attempt, posteriors, require_method
-from torchbvm.inference.stand_in import stand_in_error, stand_ins, with_error
+from torchbvm.inference.stand_in import stand_ins, with_error
 from torchbvm.inference.warm_start import Start
 from torchbvm.model.batched import batched_model
 from torchbvm.model.problem import Problem, as_problem
@@ -141,8 +142,8 @@ def posterior(
     tried: tuple[Attempt, ...] = ()
     for stand_in in () if method else stand_ins(problem):
         result = _computed(stand_in.problem, _ON_A_STAND_IN, generator, progress, begun)
-        (attempt,), error = result.attempts, stand_in_error(problem, stand_in.problem, result.points)
-        failure = attempt.failure or stand_in.failure(result.points, error)
+        (attempt,) = result.attempts
+        error, failure = (math.nan, attempt.failure) if attempt.failure else stand_in.judged(result.points)
         tried += (
             Attempt(f"{attempt.method} on {stand_in.blocks:,} of the conditionals", attempt.evaluations, failure),
         )

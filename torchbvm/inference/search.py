@@ -11,7 +11,7 @@ from torchbvm.model.problem import Problem
 from torchbvm.numerics.conditionals import Conditionals
 from torchbvm.numerics.likelihood import Likelihood
 from torchbvm.numerics.maximiser import Maxima, Objective, Redundant, Region, Slope, maximise
-from torchbvm.numerics.stacks import joined, pick
+from torchbvm.numerics.stacks import joined, pick, to_front
 
 ROUGHLY = 1e-3  # in log likelihood
 _SAME_PEAK = 3.0  # squared standard errors
@@ -91,7 +91,9 @@ def likelihood_optima(problem: Problem) -> Maxima:
     if not (isinstance(likelihood, Conditionals) and likelihood.sample):
         return search.optima()
     # A sample's maxima lie below the whole's by its sampling error, which grows with the weights.
-    starts = Search(problem, likelihood.sampled()).optima().x[:, :_SAMPLED_RIVALS]
+    rough = Search(problem, likelihood.sampled()).optima()
+    rough.converged[:, 0] = True  # the others that are not were abandoned on their way to a better one
+    starts = pick(rough.x, to_front(rough.converged)[:, :_SAMPLED_RIVALS])
     heights = search.likelihood.value(starts) if starts.shape[1] > 1 else starts[..., 0] * 0
     margin = _WORTH_KNOWING + 3 * starts.shape[-1] * max(piece.weights.max() for piece in likelihood.sample)
     return climb(search.objective, starts, search.region, wanted=heights >= heights.max() - margin)

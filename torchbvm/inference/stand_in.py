@@ -26,6 +26,7 @@ from torchbvm.numerics.maximiser import Slope
 from torchbvm.numerics.stacks import pick, select
 from torchbvm.numerics.weighted import WeightedPoints, resample
 
+# On a wider box the quadratic raises false peaks.
 _REACH, _INNER, _STRAY = 12.0, 0.7, 2e-4  # in standard errors; a share of that; the most mass beyond it
 _LARGEST_ERROR = 0.05  # in log likelihood, which bounds that of a mean in standard deviations
 _RIVAL = 20.0  # how far below the best another maximum must lie, since the stand-in is right near one only
@@ -34,14 +35,20 @@ _CHECKS, _WIDE_CHECKS, _TEMPERING = 12, 8, 0.3
 
 class StandIn(NamedTuple):
     problem: Problem
+    whole: Conditionals  # what it stands for
     blocks: int
     inner: Tensor  # (2, p) natural values: most of the way to the box's edges
 
-    def failure(self, points: WeightedPoints, error: float) -> str | None:
+    def judged(self, points: WeightedPoints) -> tuple[float, str | None]:
+        """From its posterior: the error of its log likelihood, and why it will not do, if so."""
         natural = self.problem.to_natural(points.points)
         if points.weights[0] @ ((natural < self.inner[0]) | (natural > self.inner[1])).any(1).double() > _STRAY:
-            return "the posterior reaches too far from the estimate"
-        return f"its log likelihood was off by {error:.2g}" if error > _LARGEST_ERROR else None
+            return math.nan, "the posterior reaches too far from the estimate"
+        rows, shares = _checks(points)
+        errors = self.whole.value(natural[rows]) - self.problem.natural_likelihood.value(natural[rows])
+        # As a relative error of the density, so that mass which it lacks counts in full.
+        error = float((shares @ errors.abs().expm1().square()).sqrt())
+        return error, None if error <= _LARGEST_ERROR else f"its log likelihood was off by {error:.2g}"
 
 
 def stand_ins(problem: Problem) -> Iterator[StandIn]:
@@ -71,26 +78,22 @@ def stand_ins(problem: Problem) -> Iterator[StandIn]:
         )
         other.priors = problem.priors.within(space.to_natural(centre + ends))
         other.memory[likelihood_optima.__name__] = pick(likelihood_optima(problem), whole.data_sets[None])
-        yield StandIn(other, sum(len(piece.weights) for piece in sample), space.to_natural(centre + _INNER * ends))
+        yield StandIn(
+            other, whole, sum(len(piece.weights) for piece in sample), space.to_natural(centre + _INNER * ends)
+        )
         reach, count = 2 * reach, 4 * count
 
 
-def stand_in_error(problem: Problem, stand_in: Problem, points: WeightedPoints) -> float:
-    """The root mean square error of its log likelihood over a posterior's points, judged at twenty of them.
-
-    Some come from a wider distribution, so that an error in the tails is seen. They count by their probability.
-    """
+def _checks(points: WeightedPoints) -> tuple[Tensor, Tensor]:
+    """A few rows, and the share of the posterior that each stands for. Some are from far out, to see the tails."""
     picked = []
     for power, count in ((1.0, _CHECKS), (_TEMPERING, _WIDE_CHECKS)):
         rows = resample((points.log_weights[0] + (power - 1) * points.log_density).softmax(0), CANDIDATES)
         picked.append(rows[representatives(points.points[rows], count)])
     rows, log_wide = torch.cat(picked), (_TEMPERING - 1) * points.log_density
     ratio = (log_wide[rows] - (points.weights[0].log() + log_wide).logsumexp(0)).exp()
-    natural = problem.to_natural(points.points[rows])
-    errors = problem.natural_likelihood.value(natural) - stand_in.natural_likelihood.value(natural)
-    # As a relative error of the density, so that mass which the stand-in lacks counts in full.
-    squares, shares = errors.abs().expm1().square(), 1 / (_CHECKS + _WIDE_CHECKS * ratio)
-    return float((shares @ squares / shares.sum()).sqrt().nan_to_num(math.inf))
+    shares = 1 / (_CHECKS + _WIDE_CHECKS * ratio)
+    return rows, shares / shares.sum()
 
 
 def with_error(points: WeightedPoints, error: float) -> WeightedPoints:

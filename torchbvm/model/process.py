@@ -37,7 +37,7 @@ class Process:
     """A private copy. Its other methods may be called only inside `at`.
 
     Attributes:
-        targets: (..., N), in the order of a `Prior`.
+        targets: (..., N), in the order of a `Prior`. They and their `observed_inputs` are always of all the rows.
         tasks: the values at each point, or None if the model is not a multitask one.
         fixed_noise: (..., N) known variances, which belong to the training points alone; or None.
         lazy: whether a block or the diagonal of a covariance can be had without the rest.
@@ -53,9 +53,8 @@ class Process:
         for module in self.model.modules():
             self._adapt(module)
         self.tasks = self.model.train_targets.shape[-1] if live.observations.multitask else None
-        self.targets = self.model.train_targets.flatten(-2) if self.tasks else self.model.train_targets
-        self.targets, self._batch = self.targets.double(), live.observations.blocks
-        self.fixed_noise = live.data.noise
+        self.observed_inputs, targets, self.fixed_noise = live.data
+        self.targets, self._batch = (targets.flatten(-2) if self.tasks else targets).double(), live.observations.blocks
         self._buffers = [
             part._buffers for part in self.model.modules() if not isinstance(part, (Interval, Distribution))
         ]

@@ -41,7 +41,7 @@ def bands(
     # BoTorch repeats the inputs for each output.
     given, own = (
         [part.select(-3, 0) if part.dim() > targets.dim() else part for part in inputs]
-        for inputs in (checked_inputs(x, process), process.inputs)
+        for inputs in (checked_inputs(x, process), process.observed_inputs)
     )
     targets = outcomes.to_user(targets, own[0])
     count = targets[..., 0, :].numel()
