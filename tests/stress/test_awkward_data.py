@@ -1,4 +1,4 @@
-"""Data at the edge of sense give a right answer, a finding or a clear error: never NaN, nor confidence without grounds."""
+"""Awkward data give a right answer, a finding or a clear error: never NaN, nor confidence without grounds."""
 
 import json
 import re

@@ -16,7 +16,11 @@ from tests.zoo import F64, PlainGP, reference_loglik, scaled
 
 quickly = settings(max_examples=12, derandomize=True, database=None, deadline=None)
 
-PRIORS = {"none": lambda: None, "gamma": lambda: priors.GammaPrior(2.0, 3.0), "log": lambda: priors.LogNormalPrior(0.0, 1.0)}
+PRIORS = {
+    "none": lambda: None,
+    "gamma": lambda: priors.GammaPrior(2.0, 3.0),
+    "log": lambda: priors.LogNormalPrior(0.0, 1.0),
+}
 LEAVES = {
     "rbf": lambda d, prior: kernels.RBFKernel(ard_num_dims=d, lengthscale_prior=prior),
     "rough": lambda d, prior: kernels.MaternKernel(0.5, lengthscale_prior=prior),
@@ -47,7 +51,9 @@ class Recipe(NamedTuple):
             return head(*(kernel(*part) for part in rest))
 
         torch.default_generator.manual_seed(self.seed)  # a linear mean starts at random
-        return PlainGP(*(part[rows] for part in self.data()), kernel(*self.kernel), MEANS[self.mean](self.columns)).double()
+        return PlainGP(
+            *(part[rows] for part in self.data()), kernel(*self.kernel), MEANS[self.mean](self.columns)
+        ).double()
 
 
 def combined(parts):
@@ -55,7 +61,9 @@ def combined(parts):
 
 
 KERNELS = st.recursive(st.tuples(st.sampled_from(list(LEAVES)), st.sampled_from(list(PRIORS))), combined, max_leaves=3)
-RECIPES = st.builds(Recipe, KERNELS, st.sampled_from(list(MEANS)), st.integers(2, 25), st.integers(1, 3), st.integers(0, 99))
+RECIPES = st.builds(
+    Recipe, KERNELS, st.sampled_from(list(MEANS)), st.integers(2, 25), st.integers(1, 3), st.integers(0, 99)
+)
 
 
 @quickly
@@ -65,7 +73,9 @@ def test_the_likelihood_is_the_dense_one_alone_or_in_a_batch(recipe):
     natural = moved(problem, 3)
     together = problem.log_likelihood(problem.from_natural(natural))
     assert_near(together, [reference_loglik(problem.model_at(point)) for point in natural], 1e-6)
-    assert_near(together, torch.stack([problem.log_likelihood(point) for point in problem.from_natural(natural)]), 1e-12)
+    assert_near(
+        together, torch.stack([problem.log_likelihood(point) for point in problem.from_natural(natural)]), 1e-12
+    )
 
 
 @quickly
@@ -93,7 +103,12 @@ def test_the_order_of_the_rows_changes_nothing(recipe):
 def test_the_model_and_the_global_state_are_untouched(recipe):
     def state():
         flags = gpytorch.settings.trace_mode, gpytorch.settings.lazily_evaluate_kernels, gpytorch.settings.prior_mode
-        return fingerprint(model), torch.get_rng_state().tolist(), torch.get_default_dtype(), [flag.on() for flag in flags]
+        return (
+            fingerprint(model),
+            torch.get_rng_state().tolist(),
+            torch.get_default_dtype(),
+            [flag.on() for flag in flags],
+        )
 
     model = recipe.model()
     before = state()
