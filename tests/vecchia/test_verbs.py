@@ -95,6 +95,8 @@ def test_too_few_neighbours_spoil_the_verdict():
     assert report.neighbor_shift.abs().max() > 0.5
     assert report.verdict != "trustworthy"
     assert report.findings[0].code == "too_few_neighbors"
+    assert "the same approximation" in " ".join(str(report).split())
+    assert "too few neighbours" in bvm.advise(report).notes[-1]
 
 
 def test_simulated_targets_have_the_models_distribution():
@@ -179,3 +181,10 @@ def test_no_tensor_strays_to_the_default_device():
         result = bvm.bootstrap(approximate(model, 3, fixed=["covar_module"]), 2, progress=False)
         draws = bvm.predict(bvm.diagnose(result.posterior), x, True).sample(2)
     assert draws.isfinite().all() and result.theta.isfinite().all()
+
+
+def test_profiles_and_evidence_are_the_exact_ones_with_all_the_neighbours():
+    problem, exact = both("rbf_iso")
+    assert_near(bvm.profile(problem).interval, bvm.profile(exact).interval, 0.01)
+    ranking = bvm.compare({"approximate": problem, "exact": exact}, progress=False)
+    assert ranking.log_evidence.diff().abs() < 4 * ranking.error.norm()

@@ -95,6 +95,8 @@ def advise(problem: Any, seed: int = 0, progress: bool = True) -> Advice:
         later = outlook(report, seed)
     except Error as error:
         notes.append(f"The effect of more data was not computed. {str(error).partition('. ')[0].removesuffix('.')}.")
+    if any(finding.code == "too_few_neighbors" for finding in report.findings):
+        notes.append("All of this rests on too few neighbours. Raise neighbors= first.")
     if report.check.failed:
         notes.append("All of this assumes the model, which fails its check. Change the model first.")
     return Advice(report, transform, determined, later, profile_around(report.mle, 0.95), tuple(notes))

@@ -105,6 +105,8 @@ def _advice(report: "Report") -> str:
         # In natural units "estimate ± 2 standard errors" is another interval, which was not the one examined.
         skewed = (report.problem.coordinates.log_slope(report.mle.natural) != 0).any()
         return "Quote the Wald intervals as printed, since they are not symmetric in natural units." if skewed else ""
+    if any(finding.code == "too_few_neighbors" for finding in report.findings):
+        return "The posterior intervals share that doubt, since they rest on the same approximation."
     if report.normality == "trustworthy":
         return "The posterior intervals share that doubt, since the fault lies with the model."
     if _edge_affected(report):
