@@ -129,6 +129,7 @@ def argo(dataset, rows=slice(None)):
 
 
 def test_the_estimate_is_near_the_exact_one_on_2000_argo_floats(dataset):
+    """For this subset. Others reach 0.4 standard errors; see docs/benchmarks.md."""
     model = argo(dataset, torch.randperm(7317, generator=torch.Generator().manual_seed(0))[:2000])
     fit, exact = bvm.information(approximate(model)), bvm.Problem(model)
     likelihood, theta = exact.natural_likelihood.composed(exact.to_natural), fit.theta
