@@ -21,7 +21,7 @@ def widening(posterior: Posterior, estimate: Tensor) -> Widening | None:
     """For the ``estimate`` (p,). Left out one at a time, the observations stand for new ones like them."""
     problem = posterior.problem
     naturals = torch.cat([problem.completed(estimate[None]), posterior.components()])
-    whole = problem.contrasts.free if problem.contrasts else problem.exact_part
+    whole = problem.with_coefficients.exact_part
     likelihood = whole.natural_likelihood
 
     @torch.no_grad()

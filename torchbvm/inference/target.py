@@ -67,7 +67,7 @@ class PosteriorTarget(Target):
         return _or_rejected(value), gradient
 
     def guessed(self, natural: Tensor) -> Tensor:
-        """Points v (N, p) with these natural values, but for locations drawn anew. They are NaN outside Θ."""
+        """Points v (N, p) with these natural values, but for locations drawn anew. Any outside Θ are moved in."""
         normal = torch.special.ndtri(fixed_points(len(natural), 1 + len(self._indices), natural.device)[:, 1:])
         return self._density.space.from_natural(natural).index_copy(1, self._indices, normal)
 

@@ -14,7 +14,6 @@ from torchbvm.samplers.proposal import Proposal
 
 _REFITS = 2  # each may add three components
 _HARD = 0.05  # an efficiency
-_LEAST_KEPT = 0.5  # of the earlier mass, within the new priors' supports
 
 
 class Start(NamedTuple):
@@ -23,14 +22,9 @@ class Start(NamedTuple):
     chained: bool  # whether it took chains, whose equal weights say nothing of how hard the posterior is
 
 
-def warm_sketch(target: PosteriorTarget, start: Start) -> Sketch | None:
+def warm_sketch(target: PosteriorTarget, start: Start) -> Sketch:
     points, earlier = target.guessed(start.natural)[None], start.points
-    inside = points.isfinite().all(-1)
-    if earlier.weights[0] @ inside[0].double() < _LEAST_KEPT:
-        return None
-    proposal = Proposal.laplace(target.landmarks)
-    points = points.where(inside[..., None], target.landmarks.peaks.centres[:, :1])
-    log_weights = earlier.log_weights[0].where(inside, -torch.inf)
+    proposal, log_weights = Proposal.laplace(target.landmarks), earlier.log_weights[:1]
     flattened = (log_weights + (FLATTENING - 1) * earlier.log_density).nan_to_num(-torch.inf, neginf=-torch.inf)
     # The largest are clipped, or a few far points would make the fit.
     weights = flattened.clamp_max(flattened.topk(1 + points.shape[1] // 100).values[:, -1:]).softmax(1)

@@ -38,14 +38,9 @@ class Fingerprint(NamedTuple):
         return [name for name in names if name != "likelihood"] or ["kernel, mean or noise"] * len(names)
 
 
-def with_coefficients(problem: Problem) -> Problem:
-    """The problem in which the coefficients that REML integrates out are free."""
-    return problem.contrasts.free if problem.contrasts else problem
-
-
 @torch.no_grad()
 def _parts(problem: Problem, points: Tensor, prior_points: Tensor) -> Iterator[tuple[str, Tensor]]:
-    live, priors = with_coefficients(problem).live, problem.priors
+    live, priors = problem.with_coefficients.live, problem.priors
     yield "training inputs", torch.cat([_sketch(column) for x in live.data.inputs for column in _columns(x)], 1)
     yield "targets", _sketch(live.data.targets)
     yield "outcome transform", _sketch(_in_users_units(live, points.new_tensor([0.0, 1.0, -1.7])))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchbvm.errors import ArgumentError, ModelError
-from torchbvm.interop.fingerprint import Fingerprint, with_coefficients
+from torchbvm.interop.fingerprint import Fingerprint
 from torchbvm.interop.stored_priors import StoredPrior
 from torchbvm.model.coordinates import Coordinates
 from torchbvm.model.priors import Box
@@ -37,7 +37,7 @@ class Description(NamedTuple):
     def of(problem: Problem) -> "Description":
         if isinstance(problem, StoredProblem):
             return problem.description
-        options, whole = problem.options._asdict(), with_coefficients(problem)
+        options, whole = problem.options._asdict(), problem.with_coefficients
         del options["device"]
         options["prior"] = {
             name: prior if isinstance(prior, Box) else StoredPrior.of(prior) for name, prior in options["prior"].items()
@@ -56,7 +56,7 @@ class Description(NamedTuple):
     def rebuilt(self, model: Any) -> Problem:
         """From a model or a `Problem`, if that is the one described."""
         problem = model if isinstance(model, Problem) else self._asked_of(model)
-        whole = with_coefficients(problem)
+        whole = problem.with_coefficients
         if problem.likelihood != self.options["likelihood"]:
             raise _different([f"likelihood= ({self.options['likelihood']!r} in the file)"])
         if whole.names != tuple(self.values):

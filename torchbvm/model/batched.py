@@ -17,17 +17,13 @@ from torchbvm.numerics.isolation import autograd_available
 @autograd_available()
 def batched_model(problem: Problem, naturals: Tensor) -> Any:
     """For natural values (K, p). It is checked, since a few kernels are silently wrong in a batch."""
-    whole, count = problem.contrasts.free if problem.contrasts else problem, len(naturals)
+    whole, count = problem.with_coefficients, len(naturals)
     model, was_training = isolated_copy(whole.original), whole.original.training
     owners = set()
     model.train()
     for group in whole.live.parameters.free_groups:
-        solved = group.solve_for_raw(group.whole(naturals))
         parameter = model.get_parameter(group.paths[0])
-        parameter.grad, parameter.data = (
-            None,
-            torch.where(group.free.view(group.raw.shape), solved, group.raw).to(parameter),
-        )
+        parameter.grad, parameter.data = None, group.raw_for(naturals).to(parameter)
         owners |= {model.get_submodule(path.rpartition(".")[0]) for path in group.paths}
     for module in (model, *owners):
         for name in {"batch_shape", "_batch_shape", "_input_batch_shape", "_aug_batch_shape"} & vars(module).keys():

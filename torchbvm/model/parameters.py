@@ -75,6 +75,10 @@ class Group:
         recovered = self.constraint.inverse_transform(self.transform(probe))
         return self.constraint.inverse_transform if recovered.allclose(probe) else None
 
+    def raw_for(self, natural: Tensor) -> Tensor:
+        """The vector (..., p) to this tensor's raw values (..., *shape). Fixed elements keep theirs."""
+        return torch.where(self.free.view(self.raw.shape), self.solve_for_raw(self.whole(natural)), self.raw)
+
     def solve_for_raw(self, natural: Tensor) -> Tensor:
         """A finite raw value, even for a natural value on its bound."""
         if self.constraint is None or not self.constraint.enforced:
@@ -166,9 +170,7 @@ class Parameters:
     def write_into(self, model: Module, natural: Tensor) -> None:
         """Stores values (p,) in another copy of the model."""
         for group in self.free_groups:
-            parameter = model.get_parameter(group.paths[0])
-            solved = group.solve_for_raw(group.whole(natural))
-            parameter.data.copy_(torch.where(group.free.view(solved.shape), solved, group.raw))
+            model.get_parameter(group.paths[0]).data.copy_(group.raw_for(natural))
 
     def _bypass_constraints(self) -> None:
         """Makes each constraint hand back the natural value itself, which is exact even on a bound."""

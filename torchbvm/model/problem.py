@@ -198,6 +198,11 @@ class Problem:
         return torch.stack(list(map(self.contrasts.drawn, natural, normal)))
 
     @property
+    def with_coefficients(self) -> "Problem":
+        """Itself or, under REML, the problem in which the mean's coefficients are free."""
+        return self.contrasts.free if self.contrasts else self
+
+    @property
     def exact_part(self) -> "Problem":
         """Itself or, under the Vecchia likelihood, the exact problem of a few hundred of its rows."""
         return self.approximation.exact if self.approximation else self

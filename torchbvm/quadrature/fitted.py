@@ -45,7 +45,7 @@ def of_posterior(result: Posterior, measure: Measure, seed: int) -> Integral:
         raise ArgumentError(f"This posterior failed its checks, so an integral over it would mislead: {result.reason}.")
     problem = result.problem
     problem.require_exact()
-    whole = problem.contrasts.free if problem.contrasts else problem
+    whole = problem.with_coefficients
     (first,) = problem.completed(result.sample(1, seed))
     count = _COSTLY_COMPONENTS if of_model(whole.model_at(first), measure).numerical_error else _COMPONENTS
     fitted, parts = _Fitted(whole.live.model, measure), []
