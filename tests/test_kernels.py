@@ -58,6 +58,14 @@ def test_the_matern_correlation_is_the_bessel_formula(nu):
     assert (kernel(r, diag=True) == 1).all()
 
 
+@pytest.mark.parametrize(("nu", "columns", "distance"), [(2.5, 1000, 0.05), (7.5, 60, 0.45), (24.5, 1, 200.0)])
+def test_float32_suffices_for_many_columns_and_far_points(nu, columns, distance):
+    u, origin = math.sqrt(2 * nu) * distance, torch.zeros(1, columns)
+    expected = (2 ** (1 - nu) / math.gamma(nu) * u**nu * scipy.special.kv(nu, u)) ** columns
+    found = kernels.ProductMaternKernel(nu).initialize(lengthscale=1.0)(origin, origin + distance).to_dense()
+    assert (found.item(), found.dtype) == (pytest.approx(expected, rel=1e-4), torch.float32)
+
+
 def test_the_derivative_in_the_smoothness():
     kernel = with_lengthscale(kernels.ProductMaternKernel(1.3, learn_nu=True), 0.5)
     raw = kernel.raw_nu_constraint.inverse_transform(torch.tensor(1.3, dtype=F64))

@@ -68,13 +68,11 @@ def product_matern(distances: Sequence[Tensor], lengthscale: Tensor, nu: Tensor 
             _pieces(nu.double(), ROUGHEST, SMOOTHEST) if isinstance(nu, Tensor) else torch.from_numpy(_fixed_table(nu))
         )
         return product(_interpolated(pieces.to(u.device), u.double()).to(u) for u in scaled)
-    decay = functools.reduce(torch.add, scaled).neg().exp()
-    return product(
-        [
-            decay,
-            *(polynomial(half_integer_coefficients(nu), u.clamp_max(1e3) if nu > 3 else u) for u in scaled if nu > 1),
-        ]
-    )
+    # In float32 the decay of many columns would underflow, and a polynomial of high degree overflow.
+    doubles = [u.double() for u in scaled]
+    polynomials = (polynomial(half_integer_coefficients(nu), u.clamp_max(1e3) if nu > 3 else u) for u in doubles)
+    decay = functools.reduce(torch.add, doubles).neg().exp()
+    return product([decay, *(polynomials if nu > 1 else ())]).to(scaled[0].dtype)
 
 
 def half_integer_coefficients(nu: float) -> list[float]:
