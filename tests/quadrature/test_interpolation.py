@@ -184,6 +184,31 @@ def test_every_functional_of_the_mean_is_that_of_its_values(name):
     assert given.predict(bq.Average(square)).variance < 1e-12
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_an_average_over_samples_has_their_monte_carlo_error(seed):
+    x, count = torch.linspace(0, 1, 8, dtype=F64), 20_000
+    samples, values = bq.Samples(bq.monte_carlo(UNIT, count, seed)), (bq.Value(x), (3 * x).sin())
+    truth, error = (1 - math.cos(3)) / 3, (3 * samples.points).sin().std() / math.sqrt(count)
+    mean, variance = bq.condition(rbf(0.3), [values]).predict(bq.Average(samples))
+    assert abs(mean - truth) < 4 * error
+    assert 0.45 < variance.sqrt() / error < 1.7  # from 16 streams
+    mean, variance = bq.condition(rbf(0.3), [values, (bq.Average(samples), truth)]).predict(bq.Value([0.05]))
+    assert abs(mean - math.sin(0.15)) < variance.sqrt() < 0.01
+
+
+def test_averages_over_several_boxes():
+    def average(lower, upper):
+        return bq.Average(bq.Uniform(lower, upper)), (math.cos(3 * lower) - math.cos(3 * upper)) / 3 / (upper - lower)
+
+    x = torch.linspace(0, 1, 6, dtype=F64)
+    bins = [average(index / 4, (index + 1) / 4) for index in range(4)]
+    for observations in (bins, [(bq.Value(x), (3 * x).sin()), average(0, 1)]):
+        given = bq.condition(rbf(0.3), observations)
+        for functional, truth in [average(0, 0.5), (bq.Value([0.3]), math.sin(0.9))]:
+            mean, variance = given.predict(functional)
+            assert abs(mean - truth) < 4 * variance.sqrt() < 0.25
+
+
 def test_the_fourth_derivative_of_a_matern_kernel_at_zero():
     far = bq.condition(having(stock.MaternKernel(2.5), lengthscale=0.5), [(bq.Value([1e3]), 0.0)])
     variances = [far.predict(bq.Derivative([0.0], order)).variance.item() for order in (1, 2)]

@@ -1,9 +1,10 @@
 """Kernel interpolation, and integrals with error bars."""
 
+from torchbvm.quadrature.conditioned import Conditioned, condition
 from torchbvm.quadrature.coverage import Coverage, coverage
 from torchbvm.quadrature.designs import digital_net, greedy_nodes, monte_carlo, optimal_nodes, sobol
 from torchbvm.quadrature.embedding import KernelMean, kernel_mean
-from torchbvm.quadrature.functionals import Average, Conditioned, Derivative, Laplacian, Value, condition
+from torchbvm.quadrature.functionals import Average, Derivative, Laplacian, Value
 from torchbvm.quadrature.genz import GENZ, Integrand, genz
 from torchbvm.quadrature.integral import Integral
 from torchbvm.quadrature.integrate import integrate

@@ -13,7 +13,7 @@ from torchbvm.quadrature.forms import Form, closed_form, form_of, has_closed_for
 from torchbvm.quadrature.measures import Measure, Smooth, require_measure
 from torchbvm.quadrature.points import as_points
 
-_PAIRED = 128  # points of each stream, for the double integral
+PAIRED = 128  # points of each stream, for the double integral
 
 
 class Embedding(NamedTuple):
@@ -26,6 +26,7 @@ class Embedding(NamedTuple):
     total: Tensor  # (...)
     paired_means: Tensor  # (..., n): those that go with the total
     total_error: Tensor  # (...)
+    paired_variance: Tensor  # (...): of the error of those points' average, under the kernel
 
     @property
     def means(self) -> Tensor:
@@ -55,16 +56,20 @@ def embedding(form: Form | None, covariance: Covariance, measure: Measure, x: Te
     if has_closed_form(form, measure):
         assert form is not None and isinstance(measure, Smooth)
         means, total = closed_form(form, measure, x)
-        return Embedding(means.unsqueeze(-2), total, means, torch.zeros_like(total))
-    points = measure.streams()
-    first, rest = points[:_PAIRED], points[_PAIRED:]
+        return Embedding(means.unsqueeze(-2), total, means, torch.zeros_like(total), torch.zeros_like(total))
+    return from_points(covariance, measure.streams(), x)
+
+
+def from_points(covariance: Covariance, points: Tensor, x: Tensor) -> Embedding:
+    """Over a measure's streams of ``points`` (N, R, d)."""
+    first, rest = points[:PAIRED], points[PAIRED:]
     count, sums = points.shape[1], _sums(covariance, first, x)
     blocks = _sums(covariance, first, first.flatten(0, 1)).unflatten(1, first.shape[:2]).mean(1) / len(first)
-    # A stream's pairs with itself bias the total upwards.
+    # A stream's pairs with itself bias the total upwards, by the variance of the average's error.
     bias = (blocks.diagonal().mean() - blocks.mean()) / (count - 1)
     total_error = bias.abs() + 2 * standard_error(blocks.mean(1))
     streams = (sums + _sums(covariance, rest, x) if len(rest) else sums) / len(points)
-    return Embedding(streams, blocks.mean(), sums.mean(0) / len(first), total_error)
+    return Embedding(streams, blocks.mean(), sums.mean(0) / len(first), total_error, bias)
 
 
 def standard_error(streams: Tensor) -> Tensor:
