@@ -1,7 +1,5 @@
 """A user's kernel, or a whole model's prior, as plain functions of float64 points."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any, Protocol
 
 import torch
@@ -10,7 +8,7 @@ from torch import Tensor
 
 from torchbvm.errors import ArgumentError
 from torchbvm.model import substitutes
-from torchbvm.model.live import exact_settings, scalings_frozen
+from torchbvm.model.live import exact_settings
 from torchbvm.model.private_copy import convert, isolated_copy
 from torchbvm.numerics.isolation import borrowed_generator
 
@@ -54,7 +52,10 @@ class PrivateKernel:
 
 
 class ModelPrior:
-    """The mean and covariance, without noise, that a prepared model gives to new points. See `frozen`."""
+    """The mean and covariance, without noise, that a prepared model gives to new points under `scalings_frozen`.
+
+    Unlike a `Process` it needs no free parameter, and keeps the scalings that the model has learned.
+    """
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -73,13 +74,6 @@ class ModelPrior:
         return torch.cat(
             [torch.cat([block(rows, columns) for columns in second.split(side)], 1) for rows in first.split(side)]
         )
-
-
-@contextlib.contextmanager
-def frozen(model: Any) -> Iterator[ModelPrior]:
-    """For a model in train mode; see `scalings_frozen`."""
-    with scalings_frozen(model):
-        yield ModelPrior(model)
 
 
 def own_predictions(original: Any, points: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,27 +4,24 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-import gpytorch
 import torch
 from torch import Tensor
 
 from torchbvm.errors import ArgumentError, ModelError
 from torchbvm.inference.posterior import Posterior
 from torchbvm.model.checks import check_model, check_size
-from torchbvm.model.covariance import ModelPrior, frozen, own_predictions
-from torchbvm.model.live import checked_marginal, exact_settings, ready_copy
+from torchbvm.model.covariance import ModelPrior, own_predictions
+from torchbvm.model.live import checked_marginal, exact_settings, ready_copy, scalings_frozen
 from torchbvm.model.outcomes import outcome_scale
-from torchbvm.model.substitutes import dense, dense_covariance
+from torchbvm.model.substitutes import dense_covariance
 from torchbvm.numerics.conditioning import Conditioning
-from torchbvm.quadrature.embedding import Embedding, embedding
-from torchbvm.quadrature.forms import form_of, has_closed_form
 from torchbvm.quadrature.integral import Components, Integral
 from torchbvm.quadrature.measures import Measure
+from torchbvm.quadrature.model_means import ModelMeans
 from torchbvm.quadrature.rules import Rule
 
-_AFFINE_MEANS = (gpytorch.means.ZeroMean, gpytorch.means.ConstantMean, gpytorch.means.LinearMean)
 _COMPONENTS, _COSTLY_COMPONENTS = 128, 16
-_PROBES, _THOROUGHLY, _BLOCK = 32, 2048, 256
+_PROBES = 32
 
 
 @torch.no_grad()
@@ -34,9 +31,9 @@ def of_model(model: Any, measure: Measure) -> Integral:
     check_size(model, 0, device)
     fitted = _Fitted(ready_copy(model, device), measure)
     # It keeps the scalings that it has learned, as its own predictions do.
-    with exact_settings(device), frozen(fitted.model) as prior, _failures_named():
-        fitted.require_own_predictions(model, prior)
-        return fitted.integral([fitted.component(prior, 1.0)])
+    with exact_settings(device), scalings_frozen(fitted.model), _failures_named():
+        fitted.require_own_predictions(model)
+        return fitted.integral([fitted.component(1.0)])
 
 
 @torch.no_grad()
@@ -52,8 +49,8 @@ def of_posterior(result: Posterior, measure: Measure, seed: int) -> Integral:
     for natural in result.components(count, seed=seed):
         with whole.live.holding(natural), _failures_named():
             checked_marginal(fitted.model, fitted.model.train_inputs)  # its scalings may depend on the parameters
-            with frozen(fitted.model) as prior:
-                parts.append(fitted.component(prior, 1 / count))
+            with scalings_frozen(fitted.model):
+                parts.append(fitted.component(1 / count))
     return fitted.integral(parts)
 
 
@@ -82,13 +79,12 @@ class _Fitted:
         self.model, self._measure, self._seen = model, measure.to(x.device), ~targets.isnan()
         self._nodes, self._targets = x[self._seen].double(), targets[self._seen]
         self._offset, self._factor = (part[0] for part in outcome_scale(model, x))
-        # The first closed form is checked all over the measure. Later ones differ only in their parameters.
-        self._probes = torch.cat([self._measure.outskirts(_THOROUGHLY), self._nodes])
-        self._jitter = 0.0
+        self._means, self._jitter = ModelMeans(model, self._measure, self._nodes), 0.0
 
-    def require_own_predictions(self, original: Any, prior: ModelPrior) -> None:
+    def require_own_predictions(self, original: Any) -> None:
         """Ours come from the training distribution. A model may do something else in eval mode."""
-        points, (given, residuals) = self._measure.outskirts(_PROBES), self._conditioned()
+        prior, points = ModelPrior(self.model), self._measure.outskirts(_PROBES)
+        given, residuals = self._conditioned()
         cross = prior(self._nodes, points)
         mean, own = prior.mean(points) + residuals @ given.weights(cross), prior(points, points).diagonal()
         deviation = given.remaining(own, cross).sqrt()
@@ -103,8 +99,8 @@ class _Fitted:
                 "transform act alike in train and eval mode."
             )
 
-    def component(self, prior: ModelPrior, share: float) -> Components:
-        (given, residuals), (found, level) = self._conditioned(), self._closed_form(prior) or self._from_points(prior)
+    def component(self, share: float) -> Components:
+        (given, residuals), (found, level) = self._conditioned(), self._means.computed()
         rule = Rule.of(given, found, residuals)
         self._jitter, streams = max(self._jitter, given.jitter), self._offset + self._factor * (rule.streams + level)
         return Components.of(rule._replace(estimate=streams.mean(), streams=streams), self._factor.square(), share)
@@ -120,51 +116,3 @@ class _Fitted:
         return Integral(
             self._nodes, self._offset + self._factor * self._targets, Components.joined(parts), jitter=self._jitter
         )
-
-    def _from_points(self, prior: ModelPrior) -> tuple[Embedding, Tensor]:
-        """The kernel means, and each stream's integral of the mean function."""
-        return embedding(None, prior, self._measure, self._nodes), self._mean_by_streams(prior)
-
-    def _mean_by_streams(self, prior: ModelPrior) -> Tensor:
-        points = self._measure.streams()
-        return prior.mean(points.flatten(0, 1)).view(points.shape[:2]).mean(0)
-
-    def _closed_form(self, prior: ModelPrior) -> tuple[Embedding, Tensor] | None:
-        """If the model turns out to be one of its kernels, and a mean, after an affine map of the inputs."""
-        matrix, offset = self._affine_map()
-        measure, blocks = self._measure.mapped(matrix, offset), self._probes.split(_BLOCK)
-        pairs = [(block, block @ matrix + offset) for block in blocks]
-        for kernel in (child for child in self.model.children() if isinstance(child, gpytorch.kernels.Kernel)):
-            form = form_of(kernel, matrix.shape[1]) if _takes(kernel, pairs[0][1][:2]) else None
-            if not (measure and has_closed_form(form, measure)):
-                continue
-            if all(_same(dense(kernel(moved)), prior.joint(block)) for block, moved in pairs):
-                means = self._affine_means(pairs[0][1][:2])
-                affine = any(all(_same(mean(moved), prior.mean(block)) for block, moved in pairs) for mean in means)
-                self._probes = self._probes[:_PROBES] if affine else self._probes
-                found = embedding(form, prior, measure, self._nodes @ matrix + offset)
-                return found, prior.mean(self._measure.mean[None]) if affine else self._mean_by_streams(prior)
-        return None
-
-    def _affine_means(self, probes: Tensor) -> Iterator[Any]:
-        return (child for child in self.model.children() if type(child) in _AFFINE_MEANS and _takes(child, probes))
-
-    def _affine_map(self) -> tuple[Tensor, Tensor]:
-        """BoTorch's input transform as x @ matrix + offset, if it is that. `_closed_form` finds out."""
-        centre, steps = self._measure.mean, self._measure.covariance.diagonal().sqrt().clamp_min(1e-300)
-        points = torch.cat([centre[None], centre + steps.diag()])
-        moved = self.model.transform_inputs(points) if hasattr(self.model, "transform_inputs") else points
-        matrix = (moved[1:] - moved[0]) / (points[1:] - centre).diagonal()[:, None]
-        return matrix.nan_to_num(0.0), moved[0] - centre @ matrix.nan_to_num(0.0)
-
-
-def _takes(module: Any, points: Tensor) -> bool:
-    try:
-        module(points)
-    except (RuntimeError, IndexError):  # it acts on features, not on the inputs
-        return False
-    return True
-
-
-def _same(first: Tensor, second: Tensor) -> bool:
-    return first.shape == second.shape and first.allclose(second, 1e-7, 1e-200)
