@@ -92,6 +92,8 @@ def test_repeats_a_brownian_origin_and_crowded_nodes():
         [0.5, 2.0]
     )
     assert bq.optimal_weights(brownian, UNIT, [0.0, 0.5, 0.5, 1.0]).tolist() == pytest.approx([0, 0.5, 0, 0.25])
+    prior = bq.integrate(([0.0], [0.0]), UNIT, kernel=brownian, calibration="fixed")
+    assert (prior.mean.item(), prior.variance.item()) == pytest.approx((0, 1 / 3))
     for nodes, message in [([0.0, 0.5], "all zero at"), ([0.5, 0.5], "repeated with different values")]:
         with pytest.raises(bvm.ArgumentError, match=message):
             bq.integrate((nodes, [1.0, 2.0]), UNIT, kernel=brownian)

@@ -93,7 +93,7 @@ class Calibration:
             kernel = ProductMaternKernel(ard_num_dims=nodes.shape[1]) if self.kernel is None else self.kernel
             model = None if self.kind == "fixed" else _Interpolating(kernel, nodes, values, self.unknown_mean)
         if model is None or not model.has_shape:
-            return [(PrivateKernel(kernel, nodes), 1.0)], ()
+            return [(PrivateKernel(kernel, measure.mean[None]), 1.0)], ()  # there may be no node that says anything
         problem = Problem(model)
         if self.kind == "empirical":
             fit = mle(problem)

@@ -29,7 +29,7 @@ class Rule(NamedTuple):
         # The paired means have best weights of their own, whose error is free of those points' noise.
         columns = torch.stack([embedding.means, embedding.paired_means, torch.ones_like(embedding.means)], -1)
         both, for_constant = given.weights(columns).split(2, -1)
-        level = torch.zeros_like(embedding.means[..., :1])
+        level = embedding.means.new_zeros(*embedding.means.shape[:-1], 1)
         if unknown_mean:
             averaging = for_constant / for_constant.sum(-2, keepdim=True)
             level = values @ averaging
