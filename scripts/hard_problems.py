@@ -41,13 +41,13 @@ def _from_file(name: str, rows: int, folder: Path) -> Regression:
     return _ard(table[:, :-1], table[:, -1])
 
 
-def _waves(n: int, d: int, relevant: int, _: Path | None = None) -> Regression:
+def _waves(n: int, d: int, relevant: int) -> Regression:
     rng = np.random.default_rng(d)
     x = rng.random((n, d))
     return _ard(x, np.sin(x[:, :relevant] * np.geomspace(6, 2, relevant)).sum(1) + 0.2 * rng.standard_normal(n))
 
 
-def _two_modes(_: Path | None = None) -> Regression:
+def _two_modes() -> Regression:
     """Signal with a short lengthscale, or nothing but noise."""
     rng = np.random.RandomState(0)
     x = rng.uniform(0, 5, 20)
@@ -55,7 +55,7 @@ def _two_modes(_: Path | None = None) -> Regression:
     return Regression(torch.tensor(x), torch.tensor(y), kernels.RBFKernel(), means.ZeroMean())
 
 
-def _boundary(_: Path | None = None) -> Regression:
+def _boundary() -> Regression:
     """A random walk observed without noise, whose estimated noise ends on GPyTorch's floor."""
     y = 0.2 * np.random.default_rng(1).standard_normal(40).cumsum()
     return Regression(torch.linspace(0, 1, 40).double(), torch.tensor(y), kernels.MaternKernel(0.5), means.ZeroMean())
@@ -67,7 +67,7 @@ FROM_FILES: dict[str, Callable[..., Regression]] = {
     "concrete-150": functools.partial(_from_file, "concrete", 150),
     "airfoil": functools.partial(_from_file, "airfoil", 100),
 }
-GENERATED: dict[str, Callable[..., Regression]] = {
+GENERATED: dict[str, Callable[[], Regression]] = {
     "funnel": functools.partial(_waves, 40, 1, 1),
     "irrelevant-input": functools.partial(_waves, 50, 3, 2),
     "two-modes": _two_modes,
@@ -78,7 +78,7 @@ PRIORS = ("flat", "log-normal")
 
 
 def hard_problem(name: str, prior: str, folder: Path | None = None) -> bvm.Problem:
-    model = (FROM_FILES | GENERATED)[name](folder)
+    model = GENERATED[name]() if name in GENERATED else FROM_FILES[name](folder)
     if prior == "flat":
         return bvm.Problem(model)
     columns = model.train_inputs[0].shape[-1]

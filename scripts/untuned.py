@@ -5,6 +5,7 @@ from collections.abc import Callable
 import gpytorch
 import torch
 from gpytorch.models import ExactGP
+from hard_problems import Regression
 from series import co2_model
 from torch import Tensor
 from workloads import Model, Workload, data
@@ -17,16 +18,6 @@ class CauchyKernel(gpytorch.kernels.Kernel):
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **_: object) -> Tensor:
         return 1 / (1 + self.covar_dist(x1 / self.lengthscale, x2 / self.lengthscale, diag=diag, square_dist=True))
-
-
-class CauchyModel(ExactGP):
-    def __init__(self, x: Tensor, y: Tensor) -> None:
-        super().__init__(x, y, gpytorch.likelihoods.GaussianLikelihood())
-        self.mean_module = gpytorch.means.ConstantMean()
-        self.covar_module = gpytorch.kernels.ScaleKernel(CauchyKernel(ard_num_dims=x.shape[-1]))
-
-    def forward(self, x: Tensor) -> gpytorch.distributions.MultivariateNormal:
-        return gpytorch.distributions.MultivariateNormal(self.mean_module(x), self.covar_module(x))
 
 
 class MultitaskModel(ExactGP):
@@ -54,7 +45,7 @@ def botorch_model() -> ExactGP:
 
 def custom_kernel_model() -> ExactGP:
     """A kernel that GPyTorch lacks, with no priors: n = 200, d = 2."""
-    return CauchyModel(*map(torch.as_tensor, data(Workload(200, 2, matern=True)))).double()
+    return Regression(*map(torch.as_tensor, data(Workload(200, 2, matern=True))), CauchyKernel(ard_num_dims=2))
 
 
 def multitask_model() -> ExactGP:

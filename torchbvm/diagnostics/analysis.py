@@ -3,10 +3,11 @@
 import math
 from typing import Any
 
-from torchbvm.diagnostics.assessment import DEVIATION, assess
+from torchbvm.diagnostics.assessment import assess
 from torchbvm.diagnostics.findings import VERDICTS
 from torchbvm.diagnostics.model_check import ModelCheck
 from torchbvm.diagnostics.report import Report, Row
+from torchbvm.diagnostics.tilting import DEVIATION
 from torchbvm.diagnostics.wald import Wald
 from torchbvm.diagnostics.widening import widening
 from torchbvm.diagnostics.wording import findings, too_few_neighbors
@@ -49,7 +50,7 @@ def diagnose(
     shift = shift_from(seen.information) if problem.approximation else None
     doubts = [] if shift is None else list(too_few_neighbors(shift, seen.information))
     return Report(
-        VERDICTS[max(int(seen.severity), *(VERDICTS.index(doubt.verdict) for doubt in doubts), 0)],
+        VERDICTS[max([int(seen.severity), *(VERDICTS.index(doubt.verdict) for doubt in doubts)])],
         _rows(estimate, seen.information, seen.wald, result),
         (*doubts, *findings(seen, result)),
         tuple(caveats(problem)),

@@ -11,7 +11,7 @@ from torchbvm.diagnostics.ball import tail_and_hellinger
 from torchbvm.diagnostics.model_check import Misfit, checked
 from torchbvm.diagnostics.surface import Surface
 from torchbvm.diagnostics.symptoms import Examination, Symptom
-from torchbvm.diagnostics.tilting import mgf_gap
+from torchbvm.diagnostics.tilting import DEVIATION, mgf_gap
 from torchbvm.diagnostics.wald import Wald
 from torchbvm.inference.information import Information, at_estimates, at_maxima
 from torchbvm.inference.mle import Estimates, at_least_as_good, estimates
@@ -19,7 +19,6 @@ from torchbvm.model.problem import Problem
 from torchbvm.numerics.weighted import Estimate, WeightedPoints
 
 STATISTICS = ("mean_gap", "covariance_gap", "mgf_gap", "tail_probability", "hellinger", "total_variation")
-DEVIATION = 3.0  # the theorem's x
 
 
 class Assessment(NamedTuple):

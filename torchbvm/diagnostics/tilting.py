@@ -12,11 +12,13 @@ from torchbvm.numerics.batching import in_chunks
 from torchbvm.numerics.sobol import fixed_points
 from torchbvm.numerics.weighted import Estimate, WeightedPoints, kish_size
 
+DEVIATION = 3.0  # the theorem's x
+
 # Points that happen to lack a tail look more numerous under the tilt than they are, by a factor of up to four.
 _SMALLEST_TILTED_SIZE = 200
 
 
-def mgf_gap(points: WeightedPoints, surface: Surface, deviation: float = 3.0) -> Estimate:
+def mgf_gap(points: WeightedPoints, surface: Surface, deviation: float = DEVIATION) -> Estimate:
     """T6: the largest |log E exp(l'z) - ‖l‖²/2| over ‖l‖² ≤ p + deviation, for standardised z.
 
     NaN if the points cannot resolve it, as random ones seldom can: the tilt moves the mass to where they are few.

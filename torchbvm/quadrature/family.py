@@ -50,6 +50,7 @@ class Family(Target):
         # Differences from one value do not depend on the mean.
         self._contrasts = ((values[1:] - values[0]) / values.std())[:, None]
         self._numbers = torch.arange(len(SMOOTHNESSES), device=nodes.device)
+        self._jitter = torch.full_like(values, _JITTER).diag()
         self.landmarks = self._landmarks()
 
     def standardised(self, points: Tensor) -> Tensor:
@@ -84,18 +85,20 @@ class Family(Target):
 
     def evaluate(self, u: Tensor, data: Tensor) -> Evaluation:
         def flat(u: Tensor, data: Tensor) -> Tensor:
-            return in_chunks(self._profile, u, data, entries=len(self._x) ** 2)[0] - _LOG_ODDS * data.double()
+            return self._profile(u, data)[0] - _LOG_ODDS * data.double()
 
         log_density = over_points(flat, u, data) + _log_prior(u)
         return Evaluation(log_density, u, torch.zeros_like(log_density))
 
     def _profile(self, u: Tensor, data: Tensor) -> tuple[Tensor, Tensor]:
         """The log evidence of points (B, d) up to a constant, and the log of their best amplitude."""
+        return in_chunks(self._profile_of_chunk, u, data, entries=len(self._x) ** 2)
+
+    def _profile_of_chunk(self, u: Tensor, data: Tensor) -> tuple[Tensor, Tensor]:
         factor, failed = torch.linalg.cholesky_ex(self._contrast_covariance(u, data))
         count = len(self._contrasts)
-        log_amplitude = (
-            torch.linalg.solve_triangular(factor, self._contrasts, upper=False).square().sum((1, 2)) / count
-        ).log()
+        whitened = torch.linalg.solve_triangular(factor, self._contrasts, upper=False)
+        log_amplitude = (whitened.square().sum((1, 2)) / count).log()
         value = -0.5 * count * log_amplitude - factor.diagonal(0, -2, -1).log().sum(1)
         return value.where((failed == 0) & value.isfinite(), -math.inf), log_amplitude
 
@@ -109,10 +112,6 @@ class Family(Target):
 
     def _gram(self, lengthscales: Tensor, nu: float) -> Tensor:
         return product_matern(self._distances, lengthscales[:, None], nu) + self._jitter
-
-    @functools.cached_property
-    def _jitter(self) -> Tensor:
-        return torch.full_like(self._values, _JITTER).diag()
 
     def _landmarks(self) -> Landmarks:
         """The peak for each smoothness, climbed to with the log amplitude as a last coordinate."""
@@ -132,12 +131,9 @@ class Family(Target):
                 value + _log_prior(x[:, :-1]), gradient - precision * (x - _LOG_MEDIAN), curvature + precision.diag()
             )
 
-        ladder = _LOG_MEDIAN + _LOG_SPREAD * self._x.new_tensor([-2.0, -1.0, 0.0, 1.0])[:, None].expand(
-            count, -1, dimension
-        )
-        values, amplitudes = over_points(
-            lambda u, data: in_chunks(self._profile, u, data, entries=len(self._x) ** 2), ladder, self._numbers
-        )
+        rungs = self._x.new_tensor([-2.0, -1.0, 0.0, 1.0])
+        ladder = _LOG_MEDIAN + _LOG_SPREAD * rungs[:, None].expand(count, -1, dimension)
+        values, amplitudes = over_points(self._profile, ladder, self._numbers)
         best = (values + _log_prior(ladder) / dimension).argmax(1)
         starts = torch.cat([ladder, amplitudes[..., None]], -1)[self._numbers, best, None]
         reach = 6 * precision.rsqrt()
@@ -156,16 +152,11 @@ class Family(Target):
         exact = has_closed_form(product_matern_form(points[0].exp(), 0.5), self.measure)
         count = _COMPONENTS if exact and len(self._x) <= 256 else _COSTLY_COMPONENTS
         rows, copies = resample(weights, count).unique(return_counts=True)
-        parts = []
+        parts, entries = [], len(self._x) ** 2 if exact else 2**40  # from points, one kernel at a time
         for index in numbers[rows].unique().tolist():
-            own, nu = numbers[rows] == index, SMOOTHNESSES[index]
-            some = functools.partial(self._components, nu, exact)
-            entries = len(self._x) ** 2 if exact else 2**40  # from points, one kernel at a time
-            parts.append(
-                in_chunks(
-                    some, points[rows[own]].exp(), copies[own].to(weights) / count, entries=entries, threads=False
-                )
-            )
+            own, some = numbers[rows] == index, functools.partial(self._components, SMOOTHNESSES[index], exact)
+            lengthscales, own_shares = points[rows[own]].exp(), copies[own].to(weights) / count
+            parts.append(in_chunks(some, lengthscales, own_shares, entries=entries, threads=False))
         shares = weights.new_zeros(len(SMOOTHNESSES)).index_add(0, numbers, weights).tolist()
         smoothness = dict(zip(SMOOTHNESSES, shares, strict=True))
         return Integral(self._nodes, self._values, Components.joined(parts), _JITTER, smoothness)

@@ -83,9 +83,8 @@ def integrate(
     nodes = measure.mean[None][:0]
     nothing = start is None or (isinstance(start, tuple) and any(isinstance(x, Tensor) and not len(x) for x in start))
     nodes, values = (nodes, nodes[:, 0]) if nothing else _evaluations(start, measure, "start= must be")
-    return Loop(Evaluations(integrand, nodes, values), measure.to(nodes.device), chosen, budget, tolerance).run(
-        progress
-    )
+    loop = Loop(Evaluations(integrand, nodes, values), measure.to(nodes.device), chosen, budget, tolerance)
+    return loop.run(progress)
 
 
 def _evaluations(pair: Any, measure: Measure, subject: str) -> tuple[Tensor, Tensor]:

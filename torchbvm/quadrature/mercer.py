@@ -29,9 +29,8 @@ class Mercer:
 
     def eigenfunctions(self, x: Any) -> Tensor:
         """(m, J), orthonormal under the measure."""
-        return (
-            self._kernel(as_points(x, "x", self._nodes.shape[1], self._nodes.device), self._nodes) @ self._coefficients
-        )
+        points = as_points(x, "x", self._nodes.shape[1], self._nodes.device)
+        return self._kernel(points, self._nodes) @ self._coefficients
 
 
 @autograd_available()
@@ -57,6 +56,5 @@ def _rule(measure: Measure, count: int) -> tuple[Tensor, Tensor]:
     if isinstance(measure, Uniform) and measure.dimension == 1:
         nodes, weights = (torch.from_numpy(part).to(like) for part in scipy.special.roots_legendre(count))
         return measure.from_unit((nodes[:, None] + 1) / 2), (weights / 2).sqrt()
-    return measure.from_unit(fixed_points(count, measure.dimension, like.device)), like.new_full(
-        (count,), 1 / math.sqrt(count)
-    )
+    points = measure.from_unit(fixed_points(count, measure.dimension, like.device))
+    return points, like.new_full((count,), 1 / math.sqrt(count))

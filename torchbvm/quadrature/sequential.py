@@ -11,11 +11,12 @@ from torchbvm.model.covariance import PrivateKernel
 from torchbvm.numerics.isolation import new_generator
 from torchbvm.numerics.progress import progress_bar
 from torchbvm.quadrature.calibration import Calibration
-from torchbvm.quadrature.designs import candidates, farthest_rows, greedy_rows, sobol
+from torchbvm.quadrature.designs import sobol
 from torchbvm.quadrature.evaluations import Evaluations
 from torchbvm.quadrature.family import Family
 from torchbvm.quadrature.integral import Integral
 from torchbvm.quadrature.measures import Measure
+from torchbvm.quadrature.placement import candidates, farthest_rows, greedy_rows
 from torchbvm.quadrature.points import informative, require_moderate
 
 _FIRST_ROUND = 12  # and two more for each dimension
@@ -39,10 +40,9 @@ class Loop:
             claim: Integral | None = None
             while True:
                 bar.update(len(self.seen.nodes) - bar.n)
-                family, count = self._family(), self._round_size(False)
-                last = count <= 0 or not len(
-                    pool := candidates(self.measure, self.seen.nodes, count, self.calibration.seed)
-                )
+                family, count = self._family(), self._round_size()
+                seed = self.calibration.seed
+                last = count <= 0 or not len(pool := candidates(self.measure, self.seen.nodes, count, seed))
                 promising = self.tolerance is not None and (family is None or self._meets(family.sketch()))
                 result = self._integral(family) if last or promising else None
                 met = result is not None and self._meets(result)
@@ -54,17 +54,17 @@ class Loop:
                 if claim is None:
                     self.seen.add(pool[self._best_rows(family, pool, count)])
                 else:
-                    self.seen.add(pool[farthest_rows(self.measure, self.seen.nodes, pool, self._round_size(True))])
+                    self.seen.add(pool[farthest_rows(self.measure, self.seen.nodes, pool, self._round_size(_FEWEST))])
 
     def _begin(self) -> None:
         known, first = self.seen.nodes, min(self.budget, _FIRST_ROUND + 2 * self.measure.dimension)
         pool = torch.cat([known, sobol(self.measure, first, self.calibration.seed)])
         self.seen.add(pool[informative(pool)[len(known) : first]])
 
-    def _round_size(self, confirming: bool) -> int:
+    def _round_size(self, least_total: int = 0) -> int:
         # Smaller rounds overshoot a tolerance by less.
         count, growth = len(self.seen.nodes), 2.0 if self.tolerance is None else 1.4
-        return min(self.budget, max(math.ceil(growth * count), _FEWEST * confirming)) - count
+        return min(self.budget, max(math.ceil(growth * count), least_total)) - count
 
     def _family(self) -> Family | None:
         require_moderate(self.seen.values)

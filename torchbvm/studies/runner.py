@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from torchbvm.errors import ArgumentError, require_count
+from torchbvm.files import serialised
 from torchbvm.numerics.progress import progress_bar
-from torchbvm.studies.checkpoint import Checkpoint, serialised
+from torchbvm.studies.checkpoint import Checkpoint
 
 type Job = Callable[[Sequence[int]], Mapping[str, Tensor]]  # from indices to results with a row for each
 
