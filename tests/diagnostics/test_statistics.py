@@ -53,6 +53,7 @@ def test_enough_random_points_resolve_the_mgf_gap_on_five_points():
     assert report.errors["mgf_gap"] < 0.03
 
 
+@functools.cache
 def gamma_posterior(dimension):
     """Parameters that the likelihood ignores keep their prior."""
     model = PlainGP(X, published.Y, kernels.RBFKernel(), means.ZeroMean(), known_noise(X, 0.1))

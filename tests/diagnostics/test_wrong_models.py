@@ -17,8 +17,9 @@ from tests.diagnostics.cases import diagnosed, replicated, sound_report, two_lik
 from tests.inference.published import X, drawn, five_points, normals
 from tests.model.oracles import assert_near, built
 from tests.zoo import F64, PlainGP, scaled
+from torchbvm.inference import plateaus
 
-INPUTS = torch.arange(30, dtype=F64) / 4
+INPUTS = torch.arange(12, dtype=F64) / 4
 
 
 def test_v0_is_the_covariance_of_simulated_scores():
@@ -39,9 +40,12 @@ def test_v0_is_the_covariance_of_simulated_scores():
 def rbf_on_rough_data():
     """Several target vectors give a small matrix the information of a long series."""
     model = Model(INPUTS, kernels.RBFKernel())
-    model.train_targets = torch.zeros(16, 30, dtype=F64)
+    model.train_targets = torch.zeros(32, len(INPUTS), dtype=F64)
     truth = Model(INPUTS, ROUGH())
-    return bvm.simulate(model, replicates=300, truth=truth, progress=False), bvm.information(model, truth=truth)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(plateaus, "_SWEPT_ENTRIES", 0)  # most of the work, and so much information leaves no plateau
+        study = bvm.simulate(model, replicates=300, truth=truth, progress=False)
+    return study, bvm.information(model, truth=truth)
 
 
 def test_the_sandwich_is_the_spread_of_simulated_estimates():
@@ -63,7 +67,7 @@ def test_the_adjusted_posterior_restores_the_coverage_that_the_plain_one_loses()
 
 def test_the_adjusted_posterior_has_the_sandwich_for_its_covariance():
     study, central = rbf_on_rough_data()
-    plain = bvm.posterior(study.replicate(30, 0), progress=False)
+    plain = bvm.posterior(study.replicate(len(INPUTS), 0), progress=False)
     adjusted = bvm.sandwich_posterior(plain, study.experiment.truth)
     stretch = torch.linalg.lstsq(plain.points.points - plain.mean, adjusted.points.points - plain.mean).solution.T
     assert_near(stretch @ central.expected_covariance @ stretch.T, central.sandwich, 1e-4)

@@ -21,7 +21,7 @@ from torchbvm import kernels
 from torchbvm import quadrature as bq
 from torchbvm.quadrature import family
 
-SQUARE = bq.Uniform([0, 0], [1, 1])
+SQUARE, HALF = bq.Uniform([0, 0], [1, 1]), bq.Uniform([0], [0.5])
 
 
 def covers(result, truth, level=0.999):
@@ -252,22 +252,27 @@ def test_a_failing_integrand_loses_no_evaluation(spoil, message, kept):
     assert covers(result, math.e - 1)
 
 
+def assorted_results(kernel):
+    averages = [(bq.Average(UNIT), 1.0), (bq.Average(HALF), 0.5)]
+    return [
+        str(bq.integrate(lambda x: x.sum(1).exp(), SQUARE, max_evals=24)),
+        str(bq.integrate((NODES, VALUES), UNIT, kernel=kernel, calibration="empirical")),
+        bq.optimal_nodes(kernel, UNIT, 2).round(decimals=4).tolist(),
+        bq.condition(kernel, averages).predict(bq.Derivative(NODES)).mean.tolist(),
+    ]
+
+
+@functools.cache
+def usual_results():
+    return assorted_results(kernels.ProductMaternKernel(1.3))
+
+
 @pytest.mark.parametrize("surroundings", ["inference_mode", "meta_by_default", "float64_by_default"])
 def test_the_surroundings_change_nothing_and_are_not_changed(surroundings):
-    kernel = kernels.ProductMaternKernel(1.3)
-
-    def results():
-        return [
-            str(bq.integrate(lambda x: x.sum(1).exp(), SQUARE, max_evals=24)),
-            str(bq.integrate((NODES, VALUES), UNIT, kernel=kernel, calibration="empirical")),
-            bq.optimal_nodes(kernel, UNIT, 2).round(decimals=4).tolist(),
-            bq.condition(kernel, [(bq.Average(UNIT), 1.0)]).predict(bq.Derivative(NODES)).mean.tolist(),
-        ]
-
-    expected = results()
+    kernel, expected = kernels.ProductMaternKernel(1.3), usual_results()
     with SURROUNDINGS[surroundings]():
         state = global_state()
-        assert results() == expected
+        assert assorted_results(kernel) == expected
         assert global_state() == state
 
 

@@ -1,5 +1,7 @@
 """Kernel means against numerical integration of the real kernels."""
 
+import functools
+
 import pytest
 import scipy.special
 import torch
@@ -47,6 +49,7 @@ CORRELATED = bq.Gaussian([0.3, -0.2], [[0.5, 0.2], [0.2, 0.3]])
 POINTS = torch.tensor([[0.1, 0.4], [-0.9, 2.0], [1.0, 0.2]], dtype=F64)
 
 
+@functools.cache
 def fine_rule(measure, order):
     """A tensor product of Gauss-Legendre rules."""
     nodes, weights = (torch.tensor(part) for part in scipy.special.roots_legendre(order))
@@ -90,14 +93,16 @@ def test_the_brownian_total_under_a_normal():
 
 
 @pytest.mark.parametrize("name", [*OTHERS, "product_5/2"])
-@pytest.mark.parametrize("sampled", [False, True])
-def test_the_numerical_route_knows_its_error(name, sampled):
-    kernel = (OTHERS | SEPARABLE)[name]()
-    found = bq.kernel_mean(kernel, bq.Samples(bq.monte_carlo(CORRELATED, 5000)) if sampled else CORRELATED, POINTS)
-    assert ((found.values - by_brute_force(kernel, CORRELATED)).abs() < 5 * found.error + 1e-6).all()
-    assert 0 < found.error.max() < (0.01 if sampled else 1e-3)
-    points, weights = fine_rule(CORRELATED, 50)
-    assert abs(found.total - weights @ kernel(points).to_dense() @ weights) < 5 * found.total_error + 3e-3 < 0.1
+@torch.no_grad()
+def test_the_numerical_route_knows_its_error(name):
+    kernel, (points, weights) = (OTHERS | SEPARABLE)[name](), fine_rule(CORRELATED, 50)
+    points, weights = points[weights > 1e-8], weights[weights > 1e-8]
+    values, total = by_brute_force(kernel, CORRELATED), weights @ kernel(points).to_dense() @ weights
+    for measure, most_error in [(CORRELATED, 1e-3), (bq.Samples(bq.monte_carlo(CORRELATED, 5000)), 0.01)]:
+        found = bq.kernel_mean(kernel, measure, POINTS)
+        assert ((found.values - values).abs() < 5 * found.error + 1e-6).all()
+        assert 0 < found.error.max() < most_error
+        assert abs(found.total - total) < 5 * found.total_error + 3e-3 < 0.1
 
 
 def test_a_matern_kernel_of_any_smoothness():

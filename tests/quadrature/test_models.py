@@ -1,5 +1,7 @@
 """The integral of a model against averages of its own predictions."""
 
+import functools
+
 import pytest
 import scipy.special
 import torch
@@ -19,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::botorch.exceptions.InputDataWar
 
 X, Y = drawn(12, 0.2)
 X, Y = 10 + 5 * X[:, None], 100 + 20 * Y[:, None]
-BOX = bq.Uniform([10.5], [14.5])
+BOX, WIDE = bq.Uniform([10.5], [14.5]), bq.Uniform([5], [20])
 
 
 class Bending(PlainGP):
@@ -79,9 +81,12 @@ def warp():
     return transform
 
 
+LEGENDRE = scipy.special.roots_legendre(300)
+
+
 @torch.no_grad()
 def by_prediction(model, measure):
-    nodes, weights = (torch.tensor(part) for part in scipy.special.roots_legendre(300))
+    nodes, weights = map(torch.tensor, LEGENDRE)
     if isinstance(measure, bq.Uniform):
         x, weights = measure.from_unit((nodes[:, None] + 1) / 2), weights / 2
     else:
@@ -118,19 +123,27 @@ def test_a_missing_target_is_left_out():
     torch.testing.assert_close(bq.integrate(model, BOX).mean, bq.integrate(whole, BOX).mean)
 
 
-@pytest.mark.parametrize("likelihood", ["ml", "reml"])
-def test_a_posterior_is_the_mixture_of_its_models(likelihood):
+@functools.cache
+def posterior_under(likelihood):
     model = PlainGP(X, (Y[:, 0] - 100) / 20, scaled(kernels.RBFKernel())).double()
     prior = {"covar_module": LogNormal(0.0, 1.0), "likelihood": LogNormal(-2.0, 1.0)}
-    wide = bq.Uniform([5], [20])
-    result = bq.integrate(bvm.posterior(bvm.Problem(model, prior=prior, likelihood=likelihood), progress=False), wide)
-    whole = bvm.posterior(bvm.Problem(model, prior=prior), progress=False)
+    return bvm.posterior(bvm.Problem(model, prior=prior, likelihood=likelihood), progress=False)
+
+
+@functools.cache
+def integrals_of_its_models():
+    whole = posterior_under("ml")
     models = map(whole.problem.model_at, whole.problem.to_natural(whole.sample(150, seed=7)))
-    centres, variances = torch.tensor([by_prediction(each, wide) for each in models]).T
+    return torch.tensor([by_prediction(each, WIDE) for each in models]).T
+
+
+@pytest.mark.parametrize("likelihood", ["ml", "reml"])
+def test_a_posterior_is_the_mixture_of_its_models(likelihood):
+    result, (centres, variances) = bq.integrate(posterior_under(likelihood), WIDE), integrals_of_its_models()
     assert abs(result.mean - centres.mean()) < 4 * centres.std() * (1 / 150 + 1 / 128) ** 0.5
     terms = variances + (centres - centres.mean()).square()
     assert abs(result.variance - terms.mean()) < 4 * terms.std() * (1 / 150 + 1 / 128) ** 0.5
-    assert result.variance > 1.5 * bq.integrate(bvm.mle(whole.problem).to_model(), wide).variance
+    assert result.variance > 1.5 * bq.integrate(bvm.mle(posterior_under("ml").problem).to_model(), WIDE).variance
 
 
 @pytest.mark.parametrize(
@@ -139,7 +152,7 @@ def test_a_posterior_is_the_mixture_of_its_models(likelihood):
         (lambda: SingleTaskGP(X, Y, outcome_transform=Log()), {}, "Log is not one linear map"),
         (lambda: SingleTaskGP(X, torch.cat([Y, -Y], 1)), {}, "one output"),
         (lambda: Moody(X, Y[:, 0], kernels.RBFKernel()), {}, "ambiguous"),
-        (lambda: sparse(), {}, "its base kernel"),
+        (sparse, {}, "its base kernel"),
         (lambda: built("multitask_kronecker")[0], {}, "one output"),
         (lambda: SingleTaskGP(torch.cat([X, X], 1), Y), {}, "2 input columns, but the measure has 1"),
         (lambda: SingleTaskGP(X, Y), {"max_evals": 9}, "no meaning for a fitted model"),

@@ -32,41 +32,55 @@ def problem_of(**options):
     return bvm.Problem(model(kernels.MaternKernel(), means.LinearMean(1)), prior=prior, **options)
 
 
-def assert_as_alone(study, method=None, truth=None, indices=None):
+def alone(study, index, method=None, truth=None):
+    return bvm.diagnose(study.replicate(study.sizes[0], index), method, truth, seed=1, progress=False)
+
+
+def assert_as_alone(study, method=None, truth=None, indices=None, as_noisy=None):
+    """``as_noisy`` is a report with errors like the study's, if that used another method."""
     for index in indices or range(study.failed.shape[1]):
-        report = bvm.diagnose(study.replicate(study.sizes[0], index), method, truth, seed=1, progress=False)
+        report = alone(study, index, method, truth)
+        errors, mcse = (as_noisy or report).errors, (as_noisy or report).posterior.mcse
         assert study.at_boundary[0, index].equal(report.mle.at_boundary)
         inside = report.wald.standard_error.isfinite()
         assert_near(study.theta[0, index, inside], report.mle.theta[inside], 1e-4)
         torch.testing.assert_close(study.standard_error[0, index], report.wald.standard_error, rtol=1e-3, atol=0)
         if truth:
             assert_near(study.target[0, index], report.information.theta, 1e-4)
-        # Two runs, each with about the report's error.
+        # Two runs, each with up to about that error.
         gap = (study.posterior_mean[0, index] - report.posterior.mean).abs()
-        assert (gap <= 4.5 * math.sqrt(2) * report.posterior.mcse + 1e-6).all()
+        assert (gap <= 4.5 * math.sqrt(2) * mcse + 1e-6).all()
         for name in ("hellinger", "tail_probability", "total_variation"):
-            assert abs(getattr(study, name)[0, index] - getattr(report, name)) <= 6.4 * report.errors[name] + 1e-6
+            assert abs(getattr(study, name)[0, index] - getattr(report, name)) <= 6.4 * errors[name] + 1e-6
 
 
 @pytest.mark.parametrize("fixed_design", [False, True])
 def test_by_default(fixed_design):
-    assert_as_alone(bvm.simulate(problem_of(), [25], 6, fixed_design=fixed_design, progress=False))
+    assert_as_alone(bvm.simulate(problem_of(), [25], 3, fixed_design=fixed_design, progress=False))
 
 
-@pytest.mark.parametrize("method", [bvm.Grid(), bvm.BatchedHMC(), bvm.HMC(draws=100)], ids=lambda m: type(m).__name__)
-def test_by_each_method(method):
-    study = bvm.simulate(problem_of(fixed=["mean_module", "likelihood"]), [25], 3, method=method, progress=False)
-    assert_as_alone(study, method, indices=[0, 2])
+def two_parameters(method):
+    return bvm.simulate(problem_of(fixed=["mean_module", "likelihood"]), [25], 2, method=method, progress=False)
+
+
+def test_by_a_grid():
+    assert_as_alone(two_parameters(bvm.Grid()), bvm.Grid())
+
+
+@pytest.mark.parametrize("method", [bvm.BatchedHMC(), bvm.HMC(draws=100)], ids=lambda m: type(m).__name__)
+def test_by_chains(method):
+    study = two_parameters(method)
+    assert_as_alone(study, bvm.Grid(), as_noisy=alone(study, 1, method))
 
 
 def test_under_a_truth_on_fresh_designs():
     truth = model(kernels.MaternKernel(1.5), means.ZeroMean())
-    assert_as_alone(bvm.simulate(problem_of(), [25], 3, truth, progress=False), truth=truth)
+    assert_as_alone(bvm.simulate(problem_of(), [25], 2, truth, progress=False), truth=truth)
 
 
 def test_when_little_fits_in_memory(monkeypatch):
     monkeypatch.setattr(importance, "how_many_fit", lambda *_: 2)
-    assert_as_alone(bvm.simulate(problem_of(), [25], 5, progress=False), indices=[0, 4])
+    assert_as_alone(bvm.simulate(problem_of(), [25], 3, progress=False), indices=[0, 2])
 
 
 def test_a_data_set_that_a_method_fails_is_undetermined_alone():

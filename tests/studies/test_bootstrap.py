@@ -1,5 +1,6 @@
 """The bootstrap against closed forms, and against fitting each replicate alone."""
 
+import functools
 import math
 from dataclasses import replace
 
@@ -81,17 +82,22 @@ def small_model():
     return PlainGP(x.float(), y.float(), scaled(kernels.RBFKernel()), means.ZeroMean(), known_noise(y.float(), 0.1))
 
 
+@functools.cache
+def six_refits():
+    return run(small_model(), 6)
+
+
 def test_a_replicate_depends_only_on_the_seed_and_its_index(device):
-    usual = run(small_model(), 9)
+    usual = six_refits()
     on_the_cpu = run(bvm.Problem(small_model(), device="cpu"), 5, chunk_size=2)
     torch.testing.assert_close(on_the_cpu.theta.to(device), usual.theta[:5], rtol=0, atol=1e-4)
-    assert not torch.isin(run(small_model(), 9, seed=1).log_likelihood, usual.log_likelihood).any()
+    assert not torch.isin(run(small_model(), 6, seed=1).log_likelihood, usual.log_likelihood).any()
 
 
 @pytest.mark.parametrize("surroundings", ["inference_mode", "meta_by_default", "float64_by_default"])
 def test_the_surroundings_change_nothing_and_are_not_changed(surroundings, tmp_path):
     model = small_model()
-    usual, before = run(model, 6), fingerprint(model)
+    usual, before = six_refits(), fingerprint(model)
     with SURROUNDINGS[surroundings]():
         state = global_state()
         fresh, resumed = (run(model, 6, checkpoint=tmp_path) for _ in range(2))
@@ -140,7 +146,7 @@ def test_bad_arguments(options, message):
 
 
 def test_bad_intervals():
-    result = run(small_model(), 2)
+    result = six_refits()
     with pytest.raises(bvm.ArgumentError, match="between 0 and 1"):
         result.interval(95)
     with pytest.raises(bvm.ArgumentError, match="basic"):

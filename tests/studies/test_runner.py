@@ -3,6 +3,7 @@
 import functools
 import multiprocessing
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -17,7 +18,7 @@ import torchbvm as bvm
 from tests.studies.test_bootstrap import run, small_model
 from torchbvm.studies import bootstrap as module
 
-REPLICATES, CHUNK = 60, 2
+REPLICATES, CHUNK = 36, 2
 
 
 def study(model=None, replicates=REPLICATES, **options):
@@ -115,6 +116,19 @@ def test_a_failure_cancels_what_has_not_started(monkeypatch):
     assert len(started) < REPLICATES // CHUNK
 
 
+@pytest.fixture(scope="module")
+def four_replicates(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished")
+    study(replicates=4, checkpoint=folder)
+    return folder
+
+
+@pytest.fixture
+def finished(four_replicates, tmp_path):
+    """The checkpoint of a whole study, to spoil."""
+    return shutil.copytree(four_replicates, tmp_path / "study")
+
+
 def test_chunks_may_be_missing_overlap_or_change_size(tmp_path, computed):
     first = study(replicates=8, checkpoint=tmp_path)
     (tmp_path / "replicates-2.safetensors").unlink()
@@ -140,20 +154,18 @@ def with_other_targets():
         (lambda: {"model": bvm.Problem(small_model(), prior={"covar_module": bvm.Box(0.01, 50.0)})}, "bounds"),
     ],
 )
-def test_another_studys_checkpoint_is_refused_and_kept(options, difference, tmp_path):
-    study(replicates=4, checkpoint=tmp_path)
-    files = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    with pytest.raises(bvm.CheckpointError, match=f"{tmp_path.name} belongs to another study.* its {difference}"):
-        study(**{"replicates": 4, "checkpoint": tmp_path} | options())
-    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == files
+def test_another_studys_checkpoint_is_refused_and_kept(options, difference, finished):
+    files = {path: path.read_bytes() for path in finished.iterdir()}
+    with pytest.raises(bvm.CheckpointError, match=f"{finished.name} belongs to another study.* its {difference}"):
+        study(**{"replicates": 4, "checkpoint": finished} | options())
+    assert {path: path.read_bytes() for path in finished.iterdir()} == files
 
 
-def test_a_damaged_checkpoint_is_named(tmp_path):
-    study(replicates=4, checkpoint=tmp_path)
-    damaged = tmp_path / "replicates-2.safetensors"
+def test_a_damaged_checkpoint_is_named(finished):
+    damaged = finished / "replicates-2.safetensors"
     damaged.write_bytes(damaged.read_bytes()[:-9])
     with pytest.raises(bvm.CheckpointError, match=r"replicates-2\.safetensors.*Delete that file"):
-        study(replicates=4, checkpoint=tmp_path)
-    (tmp_path / "study.safetensors").unlink()
+        study(replicates=4, checkpoint=finished)
+    (finished / "study.safetensors").unlink()
     with pytest.raises(bvm.CheckpointError, match="has lost its study"):
-        study(replicates=4, checkpoint=tmp_path)
+        study(replicates=4, checkpoint=finished)

@@ -26,14 +26,17 @@ def run(problem, sizes=None, replicates=2, **options):
     return bvm.simulate(problem, sizes, replicates, progress=False, **options)
 
 
-def first(problem, size, index=0, **options):
-    """A replicate's problem, without the cost of any diagnosis."""
+def undiagnosed(problem, size, **options):
+    """A study that can make its replicates, without the cost of any diagnosis."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
             outcomes, "_or_halves", lambda each, *rest: outcomes._failed(each.problem.theta.repeat(len(rest[-1]), 1))
         )
-        study = run(problem, size and [size], **options)
-    return study.replicate(study.sizes[0], index)
+        return run(problem, size and [size], **options)
+
+
+def first(problem, size, index=0, **options):
+    return undiagnosed(problem, size, **options).replicate(size, index)
 
 
 def inputs(problem):
@@ -122,8 +125,9 @@ def test_the_named_designs():
     for unit in (uniform, expanding / math.sqrt(64 / 3)):
         assert scipy.stats.ks_1samp(unit.flatten().cpu(), scipy.stats.uniform.cdf).pvalue > 1e-3
     assert len((8 * sobol).floor().unique(dim=0)) == 64
-    assert not inputs(first(model, 9)).equal(inputs(first(model, 9, index=1)))
-    same = [first(model, 9, index, fixed_design=True) for index in range(2)]
+    studies = (undiagnosed(model, 9, fixed_design=fixed) for fixed in (False, True))
+    fresh, same = ([study.replicate(9, index) for index in range(2)] for study in studies)
+    assert not inputs(fresh[0]).equal(inputs(fresh[1]))
     assert inputs(same[0]).equal(inputs(same[1]))
     assert not same[0].live.observations.columns.equal(same[1].live.observations.columns)
     grid = first(paper_problem(), 5, design=lambda n, _: torch.arange(n))
@@ -149,8 +153,9 @@ def test_the_named_designs():
 def test_the_targets_come_from_the_model(name, size):
     """Whitened by the model's own moments, they are independent standard normals."""
     problem, squares, count = built(name)[2], 0.0, 0
+    study = undiagnosed(problem, size)
     for index in range(3):
-        replicate = first(problem, size, index)
+        replicate = study.replicate(study.sizes[0], index)
         likelihood, point = replicate.natural_likelihood, problem.to_natural(problem.theta)[None]
         centre = replace(likelihood, columns=likelihood.moments(point).mean[..., None].expand_as(likelihood.columns))
         squares += 2 * (centre.value(point) - likelihood.value(point)).item()
@@ -199,11 +204,16 @@ def test_a_checkpoint_resumes_and_refuses_another_study(tmp_path, monkeypatch):
             run(problem, **options | changes)
 
 
-@pytest.mark.parametrize("surroundings", ["inference_mode", "meta_by_default", "float64_by_default"])
-def test_the_surroundings_change_nothing_and_are_not_changed(surroundings):
+@functools.cache
+def under_its_own_truth():
     model = unknown_mean()
     problem = bvm.Problem(model, fixed=["mean_module", "covar_module.base_kernel"])
-    expected, before = run(problem, [7], design="sobol", truth=model), fingerprint(model)
+    return model, fingerprint(model), problem, run(problem, [7], design="sobol", truth=model)
+
+
+@pytest.mark.parametrize("surroundings", ["inference_mode", "meta_by_default", "float64_by_default"])
+def test_the_surroundings_change_nothing_and_are_not_changed(surroundings):
+    model, before, problem, expected = under_its_own_truth()
     with SURROUNDINGS[surroundings]():
         state = global_state()
         assert str(run(problem, [7], design="sobol", truth=model)) == str(expected)
