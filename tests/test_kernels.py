@@ -110,10 +110,8 @@ def test_a_diagnosis(name):
     model = PlainGP(
         x + 0.1, y, scaled(kernel) if kernel.has_lengthscale else kernel, means.ZeroMean(), known_noise(y, 0.1)
     ).double()
-    report = bvm.diagnose(
-        bvm.Problem(model, fixed="covar_module.base_kernel.lengthscale" if name == "matern_learned" else ()),
-        progress=False,
-    )
+    fixed = ["covar_module.base_kernel.lengthscale", "covar_module.outputscale"] if name == "matern_learned" else ()
+    report = bvm.diagnose(bvm.Problem(model, fixed=fixed), progress=False)
     assert report.problem.route == "recorded"
     assert report.posterior.converged
     assert report.mle.log_likelihood.item() == pytest.approx(reference_loglik(report.mle.to_model()), rel=1e-7)

@@ -18,7 +18,6 @@ from tests.zoo import F64, PlainGP, scaled
 from torchbvm import diagnostics
 
 STATISTICS = ("mean_gap", "covariance_gap", "mgf_gap", "tail_probability", "hellinger", "total_variation")
-SAMPLERS = [bvm.Importance(), bvm.NUTS(draws=250), bvm.HMC(draws=250)]
 by_type = {"ids": lambda method: type(method).__name__}
 
 
@@ -85,7 +84,7 @@ def total_variation_between(first, second, lower, upper):
     return 1 - scipy.integrate.trapezoid(first.pdf(grid).clip(max=second.pdf(grid)), grid)
 
 
-@pytest.mark.parametrize("method", [bvm.Grid(), *SAMPLERS], **by_type)
+@pytest.mark.parametrize("method", [bvm.Grid(), bvm.Importance(), bvm.NUTS(draws=250)], **by_type)
 def test_a_normal_posterior_beside_a_normal_likelihood(method):
     report = bvm.diagnose(unknown_mean(Normal(1.0, 0.5)), method, progress=False)
     estimate, information = report.mle.theta.item(), report.information.expected.item()
@@ -142,7 +141,8 @@ def by_grid():
     return bvm.diagnose(bvm.Problem(model, prior=prior), bvm.Grid(), progress=False)
 
 
-@pytest.mark.parametrize("method", SAMPLERS, **by_type)
+# The statistics see only weighted draws, which all chains give alike. NUTS has its turn above.
+@pytest.mark.parametrize("method", [bvm.Importance(), bvm.HMC(draws=250)], **by_type)
 def test_every_method_agrees_with_the_grid(method):
     exact = by_grid()
     report = bvm.diagnose(exact.problem, method, progress=False)

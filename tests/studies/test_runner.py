@@ -1,12 +1,10 @@
 """Executors and checkpoints change where and when replicates are computed, never what they are."""
 
+import contextlib
 import functools
-import multiprocessing
 import os
 import shutil
 import signal
-import subprocess
-import sys
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
@@ -15,10 +13,11 @@ import torch
 from gpytorch import priors
 
 import torchbvm as bvm
+from tests.studies.processes import preloaded
 from tests.studies.test_bootstrap import run, small_model
 from torchbvm.studies import bootstrap as module
 
-REPLICATES, CHUNK = 36, 2
+REPLICATES, CHUNK = 48, 2
 
 
 def study(model=None, replicates=REPLICATES, **options):
@@ -63,7 +62,7 @@ def test_threads():
 
 
 def test_processes():
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
+    with ProcessPoolExecutor(1, preloaded()) as executor:
         result = study(replicates=4, executor=executor)
         assert result.theta.equal(usual().theta[:4])
         model = small_model()
@@ -73,10 +72,16 @@ def test_processes():
 
 
 def test_a_dask_cluster_that_loses_a_worker(tmp_path):
+    import dask
     from distributed import Client, LocalCluster
 
     options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
-    with LocalCluster(**options) as cluster, Client(cluster) as client, ThreadPoolExecutor(1) as background:
+    with (
+        dask.config.set({"distributed.worker.multiprocessing-method": preloaded().get_start_method()}),
+        LocalCluster(**options) as cluster,
+        Client(cluster) as client,
+        ThreadPoolExecutor(1) as background,
+    ):
         victim = next(iter(client.run(os.getpid).values()))
         running = background.submit(study, small_model(), executor=client.get_executor(), checkpoint=tmp_path)
         wait_for_chunks(tmp_path, lambda: not running.done())
@@ -85,18 +90,21 @@ def test_a_dask_cluster_that_loses_a_worker(tmp_path):
         assert_usual(running.result(timeout=300))
 
 
+def until_interrupted(model_path, folder):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt):
+        study(torch.load(model_path, weights_only=False), checkpoint=folder)
+
+
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 def test_a_study_resumes(ending, tmp_path, computed):
-    code = (
-        "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler); "
-        "import torch; from tests.studies.test_runner import study; "
-        "study(torch.load(sys.argv[1] + '/model.pt', weights_only=False), checkpoint=sys.argv[1] + '/study')"
-    )
     folder = tmp_path / "study"
     torch.save(small_model(), tmp_path / "model.pt")
-    with subprocess.Popen([sys.executable, "-c", code, tmp_path], stderr=subprocess.DEVNULL) as process:
-        wait_for_chunks(folder, lambda: process.poll() is None)
-        process.send_signal(ending)
+    process = preloaded().Process(target=until_interrupted, args=(tmp_path / "model.pt", folder), daemon=True)
+    process.start()
+    wait_for_chunks(folder, process.is_alive)
+    os.kill(process.pid, ending)
+    process.join()
     kept = CHUNK * len(chunks(folder))
     assert_usual(study(checkpoint=folder))
     assert computed == list(range(kept, REPLICATES)) != []

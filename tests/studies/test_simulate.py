@@ -2,7 +2,6 @@
 
 import functools
 import math
-import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
@@ -16,6 +15,7 @@ from scripts.paper_model import paper_problem
 from tests.inference.published import known_noise
 from tests.model.oracles import built, fingerprint
 from tests.model.test_isolation import SURROUNDINGS, global_state
+from tests.studies.processes import preloaded
 from tests.zoo import F64, PlainGP, sample_data, scaled
 from torchbvm.diagnostics.assessment import STATISTICS
 from torchbvm.numerics.tabulated import tabulated
@@ -110,7 +110,7 @@ def test_intervals_agree_with_scipys():
 
 
 def test_a_replicate_depends_only_on_the_seed_its_size_and_its_index():
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
+    with ProcessPoolExecutor(1, preloaded()) as executor:
         other = run(paper_problem(), [30], chunk_size=1, executor=executor)
     torch.testing.assert_close(other.theta[0], usual().theta[1, :2])
     assert not torch.isin(run(paper_problem(), [30], seed=1).theta, usual().theta).any()

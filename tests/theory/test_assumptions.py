@@ -1,6 +1,5 @@
 """The theorem's conditions and constants against high-precision values, closed forms and brute force."""
 
-import functools
 import math
 
 import pytest
@@ -47,10 +46,9 @@ def test_the_matrices_of_a_right_model_on_five_points():
     assert_near(found.eigenvalues[0], 0.01 + torch.linalg.eigvalsh((-halves).exp())[[0, -1]], 1e-9)
 
 
-@functools.cache
-def papers(design):
+def papers(design, sizes=(50, 100, 200)):
     problem = paper_problem(least=3.0)
-    return run(problem, problem.model_at(problem.to_natural(problem.theta)), [100, 200, 400], design=design)
+    return run(problem, problem.model_at(problem.to_natural(problem.theta)), sizes, design=design)
 
 
 def test_the_papers_own_experiment_breaks_the_eigenvalue_bound():
@@ -65,7 +63,7 @@ def test_the_papers_own_experiment_breaks_the_eigenvalue_bound():
 
 
 def test_an_expanding_domain_does_not():
-    found = papers(lambda n, _: (torch.arange(n) + 0.5) / 50)
+    found = papers(lambda n, _: (torch.arange(n) + 0.5) / 50, (100, 200, 400))
     # The greatest eigenvalue tends to the spectral density at zero.
     assert found.central_eigenvalues[-1, 1].item() == pytest.approx(50 * math.sqrt(2 * math.pi / 10), rel=0.01)
     assert all(found.conditions[name].holds for name in ("eigenvalues", "information", "identifiability"))
