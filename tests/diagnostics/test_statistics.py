@@ -136,7 +136,7 @@ def test_total_variation_of_a_pure_scale(method):
 
 @functools.cache
 def by_grid():
-    model = PlainGP(*drawn(30, 0.1), scaled(kernels.MaternKernel()), means.ZeroMean())
+    model = PlainGP(*drawn(16, 0.1), scaled(kernels.MaternKernel()), means.ZeroMean())
     prior = {"covar_module": torch.distributions.LogNormal(-1.0, 1.5), "likelihood": bvm.Box(0.02, 1.0)}
     return bvm.diagnose(bvm.Problem(model, prior=prior), bvm.Grid(), progress=False)
 
