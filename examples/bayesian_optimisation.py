@@ -15,8 +15,8 @@ from botorch.utils.sampling import draw_sobol_samples
 
 import torchbvm as bvm
 
-# The budget bounds each step's time. Choosing a point needs less precision than quoting an interval does.
-METHOD = bvm.Importance(ess=256, max_evaluations=100_000, min_ess=100)
+# Choosing a point needs less precision than quoting an interval does.
+METHOD = bvm.Importance(ess=256, min_ess=100)
 
 
 def main(dimension: int, observations: int, steps: int) -> None:

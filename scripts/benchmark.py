@@ -38,9 +38,8 @@ to be exact and to cache its factor, takes 1,000 points at a time, is timed for 
 In the `botorch` section both sides have the kernel, mean and priors of FullyBayesianSingleTaskGP, and three data sets
 from Hartmann's function in six dimensions, with noise. BoTorch has its default settings but for the progress bar: it
 samples in float32 and keeps 16 of 256 draws. Its compilation is what JAX reports, and is taken out of its fit. Our
-time runs from the data to to_botorch(), and "ess=256" has the default's budget of likelihood values. Seconds are
-medians, and log densities are means over 1,000 new observations for each data set. optimize_acqf is timed once, on
-the first, with 10 restarts from 256 points.
+time runs from the data to to_botorch(). Seconds are medians, and log densities are means over 1,000 new observations
+for each data set. optimize_acqf is timed once, on the first, with 10 restarts from 256 points.
 
 In the `vecchia` section both sides start from arrays or a new model, and end with Fisher's standard errors. The
 sections that use the Argo data read them from ../shared/data.

@@ -18,7 +18,7 @@ from bench.measure import timed
 from bench.tables import Row, print_table
 
 DATA_SETS, HELD_OUT, NOISE = 3, 1000, 0.05
-PEER, METHODS = "BoTorch", {"default": None, "ess=256": bvm.Importance(ess=256, max_evaluations=100_000)}
+PEER, METHODS = "BoTorch", {"default": None, "ess=256": bvm.Importance(ess=256)}
 
 _FUNCTION = Hartmann(negate=True, noise_std=NOISE)
 

@@ -13,6 +13,7 @@ from torchbvm.model.recorder import record
 from torchbvm.model.routes import agree
 from torchbvm.model.tape import compiled
 from torchbvm.numerics.batching import in_chunks
+from torchbvm.numerics.free_memory import require_room
 from torchbvm.numerics.isolation import autograd_available
 from torchbvm.numerics.stacks import mapped
 
@@ -29,7 +30,10 @@ class JointPredictions:
 
     def __call__(self, x: Tensor) -> tuple[Prior, Tensor]:
         """Sets (B, q, d) to the latent function (B, K, ...), and the covariance of the learned noise."""
-        if (size := x.shape[1]) not in self._recordings:
+        size, values = x.shape[1], x.shape[1] * (self.kriging.process.tasks or 1)
+        job, remedy = f"Joint predictions at {size:,} points", "For each point on its own, give X the shape (m, 1, d)."
+        require_room((4 * len(x) + 4) * len(self.kriging.naturals) * values**2, x.device, job, remedy)
+        if size not in self._recordings:
             self._recordings[size] = self._recorded(x[0].detach())
         mean, covariance, noise = in_chunks(
             self._conditioned, x, entries=self._given.residual.numel() * size // 4, threads=False

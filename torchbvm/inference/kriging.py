@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from torchbvm.errors import ModelError
-from torchbvm.model.checks import check_bytes
 from torchbvm.model.outcomes import Outcomes
 from torchbvm.model.problem import Problem
 from torchbvm.model.process import Inputs, Prior, Process
 from torchbvm.numerics.batching import how_many_fit
 from torchbvm.numerics.conditioning import EPSILON, Conditioning
+from torchbvm.numerics.free_memory import require_room
 from torchbvm.numerics.recomputed import recomputed
 
 _KEPT_FOR_AUTOGRAD = 2**23  # entries of cross-covariances; beyond this, the backward pass computes them again
@@ -104,14 +104,14 @@ class Kriging(Predictor):
 
     def draws(self, index: int, inputs: Inputs, noise: Tensor | None, normal: Tensor) -> Tensor:
         size = normal.shape[-2]
-        check_bytes(
-            8 * self._blocks * size * (8 * size + 2 * self._size), normal.device, f"Joint draws of {size:,} values"
+        require_room(
+            self._blocks * size * (8 * size + 2 * self._size), normal.device, f"Joint draws of {size:,} values"
         )
         given, process = self.given(index), self.process
         with process.at(self.naturals[index]):
-            prior = process.prior(process.transformed(inputs))
-            added = 0.0 if noise is None else process.noise(process.transformed(inputs)) + noise.diag_embed()
-            cross = torch.cat([self.cross(process.transformed(part)) for part in self._parts(inputs)], -1)
+            inputs = process.transformed(inputs)
+            prior, added = process.prior(inputs), 0.0 if noise is None else process.noise(inputs) + noise.diag_embed()
+            cross = torch.cat([self.cross(part) for part in self._parts(inputs)], -1)
         (mean, covariance), variances = given.joint(prior, given.whitened(cross)), prior.covariance.diagonal(0, -2, -1)
         return mean.unsqueeze(-1) + Conditioning.of(covariance + added, variances).factor @ normal[0]
 

@@ -9,7 +9,7 @@ from gpytorch.likelihoods.gaussian_likelihood import _GaussianLikelihoodBase
 from gpytorch.likelihoods.multitask_gaussian_likelihood import _MultitaskGaussianLikelihoodBase
 
 from torchbvm.errors import ModelError, TooLargeError
-from torchbvm.numerics.batching import free_memory
+from torchbvm.numerics.free_memory import free_memory
 
 MAX_PARAMETERS = 500
 
@@ -73,13 +73,4 @@ def check_memory(blocks: int, size: int, parameters: int, columns: int, device: 
             f"{needed / 2**30:,.1f} GiB, and {device} has {available / 2**30:,.1f} GiB free. Use a subset of about "
             f"{int(size * math.sqrt(available / needed)):,} observations, hold parameters with fixed=, or "
             "approximate: Problem(model, likelihood=torchbvm.Vecchia(neighbors=30))."
-        )
-
-
-def check_bytes(needed: int, device: torch.device, job: str) -> None:
-    """Asking for the free memory takes longer than a small job."""
-    if needed > 2**27 and needed > (available := free_memory(device)):
-        raise TooLargeError(
-            f"{job} need about {needed / 2**30:,.1f} GiB, and {device} has {available / 2**30:,.1f} GiB free. "
-            "Ask for fewer."
         )

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from torchbvm.errors import ArgumentError, require_count
-from torchbvm.model.checks import check_bytes
 from torchbvm.model.pairs import Pairs, Replay
 from torchbvm.numerics import neighbors
 from torchbvm.numerics.blocks import Layout, Piece, entries_of
 from torchbvm.numerics.conditionals import Conditionals
+from torchbvm.numerics.free_memory import require_room
 from torchbvm.numerics.gaussian import Moments
 from torchbvm.numerics.likelihood import Likelihood
 from torchbvm.numerics.maximiser import Region, maximise
@@ -57,10 +57,9 @@ class Approximation:
         observed = (~targets.isnan()).nonzero()[:, 0]
         self.choice, self.exact, self.neighbors = choice, exact, min(choice.neighbors, len(observed) - 1)
         # An index for each entry of a block, and for about a third of its pairs, each column's squared difference.
-        each = (self.neighbors + 1) ** 2 * (5 + 4 * x.shape[1] * min(1, x.shape[1] / 6))
-        check_bytes(
-            int(len(observed) * each), x.device, f"{len(observed):,} observations with {self.neighbors:,} neighbors"
-        )
+        each = (self.neighbors + 1) ** 2 * (5 / 8 + x.shape[1] / 2 * min(1, x.shape[1] / 6))
+        job = f"{len(observed):,} observations with {self.neighbors:,} neighbors"
+        require_room(int(len(observed) * each), x.device, job)
         self.pairs = Pairs(model, exact.options.fixed, exact.live, exact.scales.near_typical(2))
         noise = torch.zeros_like(targets) if noise is None else noise
         self.x, self.targets, self.noise = (part[observed].double() for part in (x, targets, noise))

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 
+from torchbvm.numerics.free_memory import free_memory
 from torchbvm.numerics.stacks import mapped
 
 type Tensors = Tensor | tuple[Tensor, ...]
@@ -23,14 +23,6 @@ _WORTH_A_THREAD = 40_000  # entries; on less, handing over the interpreter lock 
 # Once it has freed a block this large, glibc keeps smaller ones for reuse. Otherwise every chunk's temporaries go back
 # to the system, and faulting them in again can take longer than the arithmetic.
 torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
-
-
-def free_memory(device: torch.device) -> int:
-    """Bytes that can still be allocated."""
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    return int(psutil.virtual_memory().available)
 
 
 def how_many_fit(entries: int, device: torch.device) -> int:

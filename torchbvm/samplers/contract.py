@@ -13,6 +13,8 @@ from torchbvm.numerics.weighted import WeightedPoints
 from torchbvm.samplers.landmarks import Landmarks
 from torchbvm.samplers.proposal import Proposal
 
+MOST_POINTS = 10_000_000  # that a method may be asked for, since it keeps them all
+
 
 class Evaluation(NamedTuple):
     log_density: Tensor  # (D, ...), of u; -inf where it cannot be evaluated

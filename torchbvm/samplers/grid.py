@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from torchbvm.errors import ArgumentError, require_count
 from torchbvm.numerics.batching import how_many_fit
 from torchbvm.numerics.progress import progress_bar
-from torchbvm.samplers.contract import Job, Method, Outcome, Run
+from torchbvm.samplers.contract import MOST_POINTS, Job, Method, Outcome, Run
 from torchbvm.samplers.lattice import Lattice
 
 MAX_DIMENSION = 3
@@ -34,7 +34,7 @@ class Grid(Method):
     max_nodes: int = 400_000
 
     def __post_init__(self) -> None:
-        require_count("max_nodes", self.max_nodes, 1000)
+        require_count("max_nodes", self.max_nodes, 1000, MOST_POINTS)
         if self.tolerance is not None and not (isinstance(self.tolerance, float) and 0 < self.tolerance < 1):
             raise ArgumentError(f"tolerance must be a number between 0 and 1, not {self.tolerance!r}.")
 

@@ -21,7 +21,7 @@ from torchbvm.numerics.progress import progress_bar
 from torchbvm.numerics.stacks import select
 from torchbvm.samplers.batched_chains import BatchedChains
 from torchbvm.samplers.chains import Offers, chain_outcomes, weighted_draws
-from torchbvm.samplers.contract import Job, Method, Outcome, Run, Sketch
+from torchbvm.samplers.contract import MOST_POINTS, Job, Method, Outcome, Run, Sketch
 from torchbvm.samplers.ensemble import Chains, Ensemble, Forces
 from torchbvm.samplers.importance import Importance
 from torchbvm.samplers.pyro_chains import JitteredHMC, PyroChains, without_validation
@@ -54,6 +54,7 @@ class _Hamiltonian(Method):
     def __post_init__(self) -> None:
         require_count("draws", self.draws, 32)
         require_count("chains", self.chains, 1)
+        require_count("draws times chains", self.draws * self.chains, 1, MOST_POINTS)
         for name in ("warmup", "ess"):
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name), 1)

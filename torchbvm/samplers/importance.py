@@ -19,7 +19,7 @@ from torchbvm.errors import require_count
 from torchbvm.numerics.batching import how_many_fit
 from torchbvm.numerics.progress import progress_bar
 from torchbvm.numerics.weighted import WeightedPoints, kish_size
-from torchbvm.samplers.contract import Job, Method, Outcome, Run
+from torchbvm.samplers.contract import MOST_POINTS, Job, Method, Outcome, Run
 from torchbvm.samplers.pool import STREAMS, Pool
 
 _LARGEST_PARETO_K = 0.7
@@ -33,7 +33,7 @@ class Importance(Method):
 
     Args:
         ess: run until every parameter's mean is as precise as that of this many independent draws.
-        max_evaluations: stop after this many likelihood values; by default 100 times ``ess``.
+        max_evaluations: stop after this many likelihood values; by default 100 times ``ess``, and 100,000 at least.
         min_ess: what still counts as a pass if they run out; by default ``ess``.
     """
 
@@ -42,10 +42,10 @@ class Importance(Method):
     min_ess: int | None = None
 
     def __post_init__(self) -> None:
-        require_count("ess", self.ess, 50)
+        require_count("ess", self.ess, 50, MOST_POINTS // 100)
         for name, least in (("max_evaluations", 4 * STREAMS), ("min_ess", 50)):
             if getattr(self, name) is not None:
-                require_count(name, getattr(self, name), least)
+                require_count(name, getattr(self, name), least, MOST_POINTS)
 
     def run(self, job: Job) -> Iterator[Run]:
         smallest, pool = max(128, 16 * job.target.dimension), Pool.empty(job)
@@ -71,7 +71,7 @@ class Importance(Method):
 
     @property
     def _budget(self) -> int:
-        return self.max_evaluations or 100 * self.ess
+        return self.max_evaluations or 100 * max(self.ess, Importance.ess)  # finding a proposal costs as much for fewer
 
     def _next_step(self, pool: Pool, standing: "_Standing") -> int:
         """Draws and refits go on until the latest points suffice, or until they never will."""
