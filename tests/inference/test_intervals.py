@@ -14,6 +14,7 @@ from scripts.hard_problems import hard_problem
 from tests.diagnostics.cases import sound_report, unknown_mean
 from tests.inference import published
 from tests.inference.published import MEAN, NOISE, OUTPUTSCALE, drawn, known_noise, normals
+from tests.model.oracles import assert_near
 from tests.zoo import F64, PlainGP, scaled
 
 LIMIT = scipy.stats.chi2(1).ppf(0.95) / 2
@@ -154,3 +155,9 @@ def test_functions_that_are_awkward_to_differentiate():
     assert bvm.derived(result, lambda values: values[NOISE] > 0.1).standard_error == math.inf
     square = bvm.derived(result, lambda values: values[MEAN] ** 2)
     assert square.wald_interval.mean().item() == pytest.approx(square.estimate.item())
+
+
+def test_the_interpolated_curve_of_many_observations_is_the_closed_form():
+    y = 2 + normals(210)
+    theta, height, _ = (part[0] for part in bvm.profile(mean_and_variance(y)).curves([0]))
+    assert_near(height, -105 * (1 + (theta - y.mean()).square() / y.var(correction=0)).log(), 2e-3)

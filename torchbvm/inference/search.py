@@ -8,7 +8,6 @@ from torch import Tensor
 from torchbvm.errors import ModelError
 from torchbvm.inference.memory import remembered
 from torchbvm.model.problem import Problem
-from torchbvm.numerics.conditionals import Conditionals
 from torchbvm.numerics.likelihood import Likelihood
 from torchbvm.numerics.maximiser import Maxima, Objective, Redundant, Region, Slope, maximise
 from torchbvm.numerics.stacks import joined, pick, to_front
@@ -17,7 +16,7 @@ ROUGHLY = 1e-3  # in log likelihood
 _SAME_PEAK = 3.0  # squared standard errors
 _WORTH_KNOWING = 8.0  # how far below the best a new optimum may lie and still prompt more starts
 _ROUNDS = 4
-_KEPT, _SAMPLED_RIVALS = 16, 4
+_KEPT = 16
 
 
 class Search:
@@ -33,9 +32,7 @@ class Search:
 
     def select(self, rows: Tensor) -> "Search":
         """Of these data sets only."""
-        part = copy.copy(self)
-        part.likelihood = self.likelihood.select(rows)
-        return part
+        return self._of(self.likelihood.select(rows))
 
     def objective(self, x: Tensor, data: Tensor) -> Slope:
         return self.likelihood.slope(x, 1e-6 * self.region.scale, data)
@@ -47,7 +44,20 @@ class Search:
         return maximise(self.objective, starts, self.region, tolerance, redundant=redundant, wanted=wanted)
 
     def optima(self) -> Maxima:
-        """Distinct rough maxima, the best first. Rounds of starts go on while they find something new."""
+        """Distinct rough maxima, the best first."""
+        if (sampled := self.likelihood.sampled()) is None:
+            return self._from_many_starts()
+        rough = self._of(sampled)._from_many_starts()
+        rough.converged[:, 0] = True  # the others that are not were abandoned on their way to a better one
+        starts, wanted = pick((rough.x, rough.converged), to_front(rough.converged))
+        if starts.shape[1] > 1:
+            heights = self.likelihood.value(starts)
+            margin = _WORTH_KNOWING + 3 * starts.shape[-1] * self.likelihood.sampling_error
+            wanted &= heights >= heights.amax(1, keepdim=True) - margin
+        return climb(self.objective, starts, self.region, wanted=wanted)
+
+    def _from_many_starts(self) -> Maxima:
+        """Rounds of them go on while they find something new."""
         # Small data sets have more optima, and their extra starts are nearly free.
         per_round = 12 if self.likelihood.entries <= 80**2 else 6 if self.likelihood.entries <= 140**2 else 2
         chosen, spread = self.starts(8 * per_round * _ROUNDS)
@@ -80,6 +90,11 @@ class Search:
         # The user's values, typical ones, and the two usual rivals: wiggly without noise, and nothing but noise.
         return torch.stack([self.current, self._inside(scales.typical), spread.amin(0), spread.amax(0)]), spread
 
+    def _of(self, likelihood: Likelihood) -> "Search":
+        other = copy.copy(self)
+        other.likelihood = likelihood
+        return other
+
     def _inside(self, natural: Tensor) -> Tensor:
         return self.space.from_natural(natural.clamp(*self.problem.priors.search_box))
 
@@ -87,16 +102,7 @@ class Search:
 @remembered
 def likelihood_optima(problem: Problem) -> Maxima:
     """Those of the problem's own data, which both the estimate and the posterior start from."""
-    likelihood, search = problem.natural_likelihood, Search(problem, problem.natural_likelihood)
-    if not (isinstance(likelihood, Conditionals) and likelihood.sample):
-        return search.optima()
-    # A sample's maxima lie below the whole's by its sampling error, which grows with the weights.
-    rough = Search(problem, likelihood.sampled()).optima()
-    rough.converged[:, 0] = True  # the others that are not were abandoned on their way to a better one
-    starts = pick(rough.x, to_front(rough.converged)[:, :_SAMPLED_RIVALS])
-    heights = search.likelihood.value(starts) if starts.shape[1] > 1 else starts[..., 0] * 0
-    margin = _WORTH_KNOWING + 3 * starts.shape[-1] * max(piece.weights.max() for piece in likelihood.sample)
-    return climb(search.objective, starts, search.region, wanted=heights >= heights.max() - margin)
+    return Search(problem, problem.natural_likelihood).optima()
 
 
 def climb(

@@ -16,7 +16,7 @@ from torchbvm.inference.information import INVISIBLE
 from torchbvm.model.live import LiveModel
 from torchbvm.model.parameters import Parameters
 from torchbvm.model.problem import Problem, as_names
-from torchbvm.numerics.gaussian import Gaussian, Moments, trace_products
+from torchbvm.numerics.gaussian import Gaussian, Moments, times_slope, trace_products
 from torchbvm.numerics.isolation import autograd_available, borrowed_generator
 from torchbvm.numerics.likelihood import derivatives, pull_back
 from torchbvm.numerics.sobol import fixed_points
@@ -101,11 +101,8 @@ def _linearised(function: Callable[[Tensor], Moments], natural: Tensor) -> tuple
 def _score_and_fisher(gaussian: Gaussian, slopes: Moments) -> tuple[Tensor, Tensor]:
     """(p,) and (p, p), NaN where the covariance has no factor. It uses up the covariance's slopes."""
     score = sum(slope.flatten(1) @ part.flatten() for slope, part in zip(slopes, gaussian.sensitivities(), strict=True))
-    precision = gaussian.precision[0]
     for slope in slopes.covariance:
-        diagonal = slope.diagonal(0, -2, -1)
-        sparse = slope.count_nonzero() == diagonal.count_nonzero()  # the noise and the mean need no product
-        slope.copy_(precision * diagonal.unsqueeze(-2) if sparse else precision @ slope)
+        slope.copy_(times_slope(gaussian.precision[0], slope))
     fisher = 0.5 * trace_products(slopes.covariance[None]) + gaussian.inner_products(slopes.mean[None, ..., None])
     failed = gaussian.log_density[0].isinf()
     return torch.where(failed, math.nan, score), torch.where(failed, math.nan, gaussian.replicates * fisher[0])

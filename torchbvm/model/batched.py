@@ -17,7 +17,13 @@ from torchbvm.numerics.isolation import autograd_available
 @autograd_available()
 def batched_model(problem: Problem, naturals: Tensor) -> Any:
     """For natural values (K, p). It is checked, since a few kernels are silently wrong in a batch."""
-    whole, count = problem.with_coefficients, len(naturals)
+    whole = problem.with_coefficients
+    _require_same(whole, naturals[[0, len(naturals) // 2, -1]][: len(naturals)])
+    return _holding(whole, naturals)
+
+
+def _holding(whole: Problem, naturals: Tensor) -> Any:
+    count = len(naturals)
     model, was_training = isolated_copy(whole.original), whole.original.training
     owners = set()
     model.train()
@@ -30,12 +36,11 @@ def batched_model(problem: Problem, naturals: Tensor) -> Any:
             vars(module)[name] = torch.Size([count, *vars(module)[name]])
     model.train_inputs = tuple(x.expand(count, *x.shape).clone() for x in model.train_inputs)
     model.train_targets = model.train_targets.expand(count, *model.train_targets.shape).clone()
-    _require_same(whole, model, naturals)
     return model.train(was_training)
 
 
-def _require_same(problem: Problem, batched: Any, naturals: Tensor) -> None:
-    """At its two ends."""
+def _require_same(problem: Problem, naturals: Tensor) -> None:
+    """At the two ends of a batch."""
 
     @torch.no_grad()
     def moments(model: Any) -> tuple[Tensor, Tensor]:
@@ -45,7 +50,7 @@ def _require_same(problem: Problem, batched: Any, naturals: Tensor) -> None:
 
     failure = None
     try:
-        together = moments(batched)
+        together = moments(_holding(problem, naturals))
         alone = {index: moments(problem.model_at(naturals[index])) for index in (0, -1)}
         if all(agree(tuple(part[index] for part in together), parts, 1e-6) for index, parts in alone.items()):
             return

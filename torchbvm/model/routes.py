@@ -123,21 +123,20 @@ class Router:
 
     @autograd_available()
     def _autograd_is_right(self, function: Function) -> bool:
-        """Compares the first two derivatives along a line with finite differences."""
-        point, step = self._point, 1e-6
+        """Compares the first two derivatives along a line with finite differences, by the trapezoid rule."""
+        point, step = self._point, 2e-6
         direction = _magnitude(point, self._positive) * (0.5 + fixed_points(1, len(point), point.device)[0])
-        shifts = point.new_tensor([0.0, -step, step]).requires_grad_()
+        shifts = point.new_tensor([0.0, step]).requires_grad_()
         try:
             values = sum(_project(output) for output in function(point + shifts[:, None] * direction))
             assert isinstance(values, Tensor)
             (first,) = torch.autograd.grad(values.sum(), shifts, create_graph=True)
-            second = torch.autograd.grad(first[0], shifts)[0] if first.requires_grad else torch.zeros_like(first)
+            second = torch.autograd.grad(first.sum(), shifts)[0] if first.requires_grad else torch.zeros_like(first)
         except RuntimeError:
             return False
-        pairs = ((values, first), (first, second))
         return all(
-            bool(((f[2] - f[1]) / (2 * step) - slope[0]).abs() <= 1e-5 * slope[0].abs() + 1e-8 * f[0].abs())
-            for f, slope in pairs
+            bool((f.diff() / step - slope.mean()).abs() <= 1e-5 * slope.mean().abs() + 1e-8 * f[0].abs())
+            for f, slope in ((values, first), (first, second))
         )
 
 

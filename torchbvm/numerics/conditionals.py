@@ -104,13 +104,17 @@ class Conditionals(Likelihood):
 
         return self._each(at, x, data)
 
-    def sampled(self) -> Self:
+    def sampled(self) -> Self | None:
         """The `sample` alone, with weights of 1 on average: differences then mean about what they do for real data."""
-        pieces = self.sample or self.pieces
-        average = torch.cat([piece.weights for piece in pieces]).mean()
-        return replace(
-            self, pieces=tuple(piece._replace(weights=piece.weights / average) for piece in pieces), sample=None
-        )
+        if self.sample is None:
+            return None
+        average = torch.cat([piece.weights for piece in self.sample]).mean()
+        pieces = tuple(piece._replace(weights=piece.weights / average) for piece in self.sample)
+        return replace(self, pieces=pieces, sample=None)
+
+    @property
+    def sampling_error(self) -> Tensor | float:
+        return max(piece.weights.max() for piece in self.sample or self.pieces)
 
     @autograd_available()
     def _slope(self, point: Tensor, targets: Tensor, steps: Tensor | None) -> Slope:

@@ -110,6 +110,12 @@ class Gaussian:
         return torch.linalg.solve_triangular(self.factor, columns, upper=False)
 
 
+def times_slope(matrices: Tensor, slope: Tensor) -> Tensor:
+    """``matrices @ slope``, for a covariance's derivative (..., n, n). Those in a noise or a mean need no product."""
+    diagonal = slope.diagonal(0, -2, -1)
+    return matrices * diagonal.unsqueeze(-2) if slope.count_nonzero() == diagonal.count_nonzero() else matrices @ slope
+
+
 def trace_products(matrices: Tensor) -> Tensor:
     """tr(M_i M_j) summed over blocks: (B, p, b, n, n) to (B, p, p)."""
     flat = matrices.flatten(2)

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from torchbvm.numerics.batching import Tensors, in_chunks
-from torchbvm.numerics.gaussian import Expansion, Gaussian, Moments, trace_products
-from torchbvm.numerics.isolation import autograd_available
+from torchbvm.numerics.gaussian import Expansion, Gaussian, Moments, times_slope, trace_products
+from torchbvm.numerics.isolation import autograd_available, new_generator
 from torchbvm.numerics.maximiser import Slope
 from torchbvm.numerics.stacks import over_points
+
+_PROBES = 32  # random combinations of a root's columns, which stand for more than four times as many
 
 
 class Curvatures(NamedTuple):
@@ -58,6 +60,16 @@ class Likelihood:
             return self.moments(x, rows[:1].expand(len(x)) if data is None else rows[data])
 
         return replace(self, moments=moments, columns=self.columns[rows])
+
+    def sampled(self) -> Self | None:
+        """One that is far cheaper and has about the same maxima, if there is such."""
+        columns = self._probed(self.columns)
+        return None if columns is self.columns else replace(self, columns=columns)
+
+    @property
+    def sampling_error(self) -> Tensor | float:
+        """For each parameter, about twice the log likelihood that is lost at a maximum of the `sampled` one."""
+        return 1 / _PROBES
 
     def value(self, x: Tensor, data: Tensor | None = None) -> Tensor:
         """(B, ...), with no graph attached."""
@@ -134,7 +146,7 @@ class Likelihood:
             gaussian, moments, gradient = self._first_order(x, data)
             count, p = x.shape
             shifted = (x.unsqueeze(1) + steps.diag()).flatten(0, 1)
-            weights = gaussian.weights
+            weights = self._probed(gaussian.weights)
             repeated = data.repeat_interleave(p), weights.repeat_interleave(p, 0)
             mean, pulled = in_chunks(response, shifted, *repeated, entries=self.entries)
             mean = mean.unflatten(0, (count, p)) - moments.mean.unsqueeze(1)
@@ -147,6 +159,14 @@ class Likelihood:
     def curvatures(self, x: Tensor, data: Tensor | None = None) -> Curvatures:
         """Exact second-order quantities, which are NaN where the value is -inf."""
         return self._chunked(self._curvatures, x, data, copies=x.shape[-1])
+
+    def _probed(self, columns: Tensor) -> Tensor:
+        """(..., k) to fewer, with the same outer product on average. Observed columns stay as they are."""
+        observed, root = columns.tensor_split([self.replicates], -1)
+        if root.shape[-1] <= 4 * _PROBES:
+            return columns
+        signs = torch.randint(2, (root.shape[-1], _PROBES), generator=new_generator(0), device="cpu").to(root) * 2 - 1
+        return torch.cat([observed, root @ (signs / _PROBES**0.5)], -1)
 
     def _value(self, x: Tensor, data: Tensor, overwrite: bool = False) -> Tensor:
         return self._gaussian(self.moments(x, data), data, overwrite).log_density
@@ -179,8 +199,8 @@ class Likelihood:
             row, mean, covariance = derivatives(gradient[:, i].sum(), (x, *sensitivities))
             second_order.append(row)
             means.append(mean)
-            pulled.append(covariance @ gaussian.weights + gaussian.per_column(mean))
-            relative[:, i] = gaussian.precision @ covariance
+            pulled.append(times_slope(gaussian.weights.mT, covariance.mT).mT + gaussian.per_column(mean))
+            relative[:, i] = times_slope(gaussian.precision, covariance)
         shifts = torch.stack(pulled, 1)
         traces = 0.5 * self.replicates * trace_products(relative)
         hessian = torch.stack(second_order, 1) + traces - gaussian.inner_products(shifts)

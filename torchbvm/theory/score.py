@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from torchbvm.numerics.differences import derivative
-from torchbvm.numerics.gaussian import Gaussian
+from torchbvm.numerics.gaussian import Gaussian, times_slope
 from torchbvm.numerics.sobol import fixed_points
 from torchbvm.theory.setting import Setting
 
@@ -35,7 +35,7 @@ class Score(NamedTuple):
             (mean,), (covariance,) = derivative(averaged.moments, x, moves, [axis])
             linear[axis] = root.mT @ (covariance @ error + mean[..., None])
             if covariance.any():
-                quadratic[axis] = root.mT @ covariance @ root
+                quadratic[axis] = times_slope(root.mT, covariance) @ root
         return Score(*(torch.tensordot(whitening, part, 1) for part in (quadratic, linear)))
 
     def minus(self, other: "Score") -> "Score":
