@@ -100,6 +100,16 @@ def test_default_boxes_that_both_models_share_do_not_decide():
     assert not result.decided_by_default_prior
 
 
+def test_posteriors_and_reports_in_hand_are_not_computed_again():
+    rough, smooth = bvm.posterior(with_priors("rough"), progress=False), bvm.diagnose(with_priors("smooth"), seed=3)
+    found = compared({"rough": rough, "smooth": smooth})
+    assert found.posteriors["rough"] is rough and found.posteriors["smooth"] is smooth.posterior
+    assert found.log_evidence.tolist() == pytest.approx(
+        [evidence_and_laplace(name)[0] for name in found.names], abs=0.1
+    )
+    assert bvm.mle(smooth).problem is bvm.profile(smooth.mle).mle.problem is smooth.problem
+
+
 def test_a_tie_is_called_one():
     result = compared({"one": with_priors("smooth"), "same": with_priors("smooth")}, bvm.Grid())
     assert "closer than the numerical error" in result.notes[0]

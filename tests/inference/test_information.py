@@ -41,6 +41,24 @@ def test_a_model_as_the_truth_is_recovered():
     assert_near(found.sandwich, found.expected.inverse(), 1e-7)
 
 
+def test_many_observations_give_the_same_point_as_a_search_without_random_probes():
+    x, y = drawn(150, 0.1, noise=0.05)
+    squares, identity = (x[:, None] - x).square(), torch.eye(150, dtype=F64)
+    covariance = (-5 * squares.sqrt()).exp() + 0.05 * identity
+    model = PlainGP(x, y, scaled(kernels.RBFKernel()), means.ZeroMean()).double()
+    found = bvm.information(model, truth=MultivariateNormal(0 * x, covariance))
+
+    def expected(theta):
+        noise, scale, length = theta.exp()
+        own = scale * (-0.5 * squares / length**2).exp() + noise * identity
+        return -0.5 * (own.logdet() + torch.linalg.solve(own, covariance).trace())
+
+    assert torch.func.grad(expected)(found.theta).abs().max() < 1e-3
+    assert_near(found.expected, -torch.func.hessian(expected)(found.theta), 1e-8)
+    elsewhere = found.theta + torch.cartesian_prod(*[found.theta.new_tensor([-3.0, -1.0, 0.5, 2.0])] * 3)
+    assert expected(found.theta) > torch.vmap(expected)(elsewhere).max()
+
+
 def test_davis_elevations_standard_errors(dataset):
     found = bvm.information(published.spatial(dataset("topo"), 1.5))
     assert found.standard_error[[2, 3, 0]].tolist() == pytest.approx([0.4939, 0.2549, 1.0267], abs=2e-4)
@@ -132,7 +150,7 @@ def test_a_lack_of_curvature_spares_the_parameters_that_have_no_part_in_it():
         ({"theta": [[1.0], [2.0]]}, "one point"),
         ({"theta": [math.nan]}, "from_natural"),
         ({"theta": [-1.0]}, "precision coordinates"),
-        ({"theta": "mle"}, "Give a tensor"),
+        ({"theta": "mle"}, "must be a tensor"),
         ({"truth": "rbf"}, "ExactGP or a MultivariateNormal"),
         ({"truth": MultivariateNormal(torch.zeros(3), torch.eye(3))}, "targets have shape"),
     ],

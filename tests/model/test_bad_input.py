@@ -181,7 +181,7 @@ def test_a_joint_prior_cannot_be_split():
     ("method", "argument", "message"),
     [
         ("log_likelihood", [1.0, 2.0], f"last axis must hold the 4 parameters {NOISE}"),
-        ("log_prior", "theta", "Give a tensor"),
+        ("log_prior", "theta", "must be a tensor"),
         ("model_at", [[1.0] * 4] * 2, "one finite value"),
         ("model_at", [math.nan] * 4, "one finite value"),
         ("model_at", [1e-6, 0.0, 1.0, 1.0], f"{NOISE} cannot be.*GreaterThan"),

@@ -12,8 +12,8 @@ from torch import Tensor
 from torchbvm.errors import ArgumentError, Error, require_count
 from torchbvm.inference.density import PosteriorDensity
 from torchbvm.inference.modes import landmarks
-from torchbvm.inference.posterior import Posterior, posterior
-from torchbvm.model.problem import Problem, as_problem
+from torchbvm.inference.posterior import Posterior, given_or_computed, problem_of
+from torchbvm.model.problem import Problem
 from torchbvm.numerics.isolation import autograd_available
 from torchbvm.numerics.maximiser import Region, maximise
 from torchbvm.samplers.contract import Method
@@ -55,7 +55,7 @@ class Comparison:
 def compare(
     models: Mapping[str, Any], method: Method | None = None, seed: int = 0, progress: bool = True
 ) -> Comparison:
-    """Ranks models, or `Problem`s, of the same targets by their evidence: the likelihood averaged over the prior."""
+    """Ranks models, `Problem`s or `Posterior`s of the same targets by their evidence: the average likelihood."""
     if not isinstance(models, Mapping) or len(models) < 2:
         raise ArgumentError('compare takes a dictionary of two or more models, such as {"rbf": one, "matern": other}.')
     require_count("seed", seed, 0)
@@ -64,7 +64,10 @@ def compare(
         raise ArgumentError(f"The models need distinct names, but {list(models)} read alike. Use strings.")
     _require_same_targets(problems)
     _require_same_contrasts(problems)
-    found = {name: posterior(problem, method, seed + i, progress) for i, (name, problem) in enumerate(problems.items())}
+    found = {
+        name: given_or_computed(problem, given, method, seed + i, progress)
+        for i, ((name, problem), given) in enumerate(zip(problems.items(), models.values(), strict=True))
+    }
     found = dict(sorted(found.items(), key=lambda item: -float(item[1].log_evidence.nan_to_num(-math.inf))))
     device = next(iter(problems.values())).device
     log_evidence, error, laplace = (
@@ -93,7 +96,7 @@ def compare(
 
 def _named_problem(name: object, model: Any) -> Problem:
     try:
-        return as_problem(model)
+        return problem_of(model)
     except Error as error:
         raise type(error)(f"Model {name!r}: {error}") from error
 

@@ -14,6 +14,8 @@ from torchbvm.inference.warm_start import Start
 from torchbvm.model.batched import batched_model
 from torchbvm.model.problem import Problem, as_problem
 from torchbvm.numerics.compression import CANDIDATES, representatives
+from torchbvm.numerics.conversion import as_numbers
+from torchbvm.numerics.free_memory import require_room
 from torchbvm.numerics.isolation import autograd_available, new_generator
 from torchbvm.numerics.sobol import fixed_points
 from torchbvm.numerics.stacks import mapped
@@ -68,7 +70,7 @@ class Posterior:
 
     def quantile(self, q: Any) -> Tensor:
         """Levels of any shape (...) to each parameter's quantiles (..., p)."""
-        levels = torch.as_tensor(q, dtype=torch.float64, device=self.mean.device)
+        levels = as_numbers(q, "q", self.mean.device)
         if not ((levels >= 0) & (levels <= 1)).all():
             raise ArgumentError(f"Quantile levels lie between 0 and 1, unlike {levels.tolist()}.")
         return self.points.quantile(levels.flatten()).reshape(*levels.shape, len(self.mean))
@@ -76,6 +78,7 @@ class Posterior:
     def sample(self, k: int, seed: int = 0) -> Tensor:
         """(k, p) equally weighted draws. They are picked from the computed points, so a large k repeats some."""
         require_count("k", k, 1)
+        require_room(k * (len(self.mean) + 4), self.mean.device, f"{k:,} draws")
         generator = new_generator(seed)
         offset = float(torch.rand((), generator=generator, dtype=torch.float64, device="cpu"))
         weights = self.points.weights[0]
@@ -181,22 +184,26 @@ def _start(earlier: Posterior, problem: Problem) -> Start:
     return Start(*mapped(lambda tensor: tensor.to(problem.device), (natural, earlier.points)), bool(earlier.chains))
 
 
+def posterior_in(given: Any) -> Posterior | None:
+    """Itself, or the one that a result such as a `Report` holds."""
+    found = getattr(given, "posterior", given)
+    return found if isinstance(found, Posterior) else None
+
+
 def problem_of(given: Any) -> Problem:
-    """Of a model, a `Problem` or a plain `Posterior`."""
-    if not isinstance(given, Posterior):
-        return as_problem(given)
-    if given.adjusted:
+    """As `as_problem`, for a question that needs a plain posterior."""
+    if (found := posterior_in(given)) and found.adjusted:
         raise ArgumentError("This posterior is already adjusted by a sandwich. Pass the plain one, and any truth=.")
-    return given.problem
+    return as_problem(found or given)
 
 
 def given_or_computed(problem: Problem, given: Any, method: Method | None, seed: int, progress: bool) -> Posterior:
-    """What the user has ``given`` if that is a `Posterior`, and otherwise the problem's."""
-    if not isinstance(given, Posterior):
+    """The posterior in what the user has ``given``, and otherwise the problem's."""
+    if (found := posterior_in(given)) is None:
         return posterior(problem, method, seed, progress)
     if method is not None:
         raise ArgumentError("This posterior is already computed. Leave out method=, or pass the model instead.")
-    return given
+    return found
 
 
 def _summaries(points: WeightedPoints) -> dict[str, Any]:

@@ -13,9 +13,11 @@ from torchbvm.errors import ArgumentError, require_count, require_level
 from torchbvm.inference.kriging import Kriging, Predictor
 from torchbvm.inference.local_kriging import LocalKriging
 from torchbvm.inference.mle import MLE
-from torchbvm.inference.posterior import COMPONENTS, Posterior, posterior
-from torchbvm.model.new_inputs import as_numbers, checked_inputs, known_noise
+from torchbvm.inference.posterior import COMPONENTS, posterior, posterior_in
+from torchbvm.model.new_inputs import checked_inputs, known_noise
 from torchbvm.model.process import Inputs
+from torchbvm.numerics.conversion import as_numbers
+from torchbvm.numerics.free_memory import require_room
 from torchbvm.numerics.isolation import autograd_available, new_generator
 from torchbvm.numerics.mixtures import NormalMixture
 
@@ -65,6 +67,7 @@ class Prediction:
     def sample(self, k: int, seed: int = 0) -> Tensor:
         """(k, *mean.shape). Each is one function, drawn with one setting of the hyperparameters."""
         require_count("k", k, 1)
+        require_room(4 * k * self.mean.numel(), self.mean.device, f"{k:,} draws of {self.mean.numel():,} values")
         generator, kriging, outcomes = new_generator(seed), self._kriging, self._kriging.outcomes
         shape, count = outcomes.flat(self._mixture.means[0]).shape, len(kriging.naturals)
         shares = torch.randint(count, (k,), generator=generator, device="cpu").bincount().tolist()
@@ -94,6 +97,9 @@ def predict(
     """
     kriging = kriging_of(result, components, strict)
     outcomes, inputs = kriging.outcomes, checked_inputs(x, kriging.process)
+    count, rows = len(kriging.naturals), inputs[0].shape[-2]
+    job = f"Predictions at {rows:,} points from {count:,} components"
+    require_room(12 * count * rows * outcomes.count, inputs[0].device, job, "Take the points in parts.")
     noise = known_noise(observation_noise, inputs, kriging.process, outcomes)
     means, variances = map(outcomes.by_point, kriging.marginals(inputs, noise is not None))
     if noise is not None:
@@ -109,9 +115,8 @@ def predict(
 @autograd_available()
 def kriging_of(result: Any, components: int, strict: bool) -> Predictor:
     """The problem keeps the latest, so that predicting again repeats no factorisation that fits in memory."""
-    result = getattr(result, "posterior", result) if hasattr(result, "verdict") else result
-    if not isinstance(result, Posterior | MLE):
-        result = posterior(result)
+    if not isinstance(result, MLE):
+        result = posterior_in(result) or posterior(result)
     problem = result.problem
     kept = problem.memory.get("kriging")
     if kept is None or kept.result is not result or kept.choices != (components, strict):

@@ -2,20 +2,12 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torchbvm.errors import ArgumentError, ModelError
 from torchbvm.model.outcomes import Outcomes
 from torchbvm.model.process import Inputs, Process
-
-
-def as_numbers(values: Any, name: str, device: torch.device) -> Tensor:
-    """In float64, and still attached to any graph."""
-    try:
-        return torch.as_tensor(values, dtype=torch.float64, device=device)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise ArgumentError(f"{name} is a {type(values).__name__}. Give a tensor or a list of numbers.") from error
+from torchbvm.numerics.conversion import as_numbers
 
 
 def require_one_to_one(process: Process) -> None:

@@ -20,6 +20,7 @@ from torchbvm.model.rows import excerpt
 from torchbvm.model.scales import Scales
 from torchbvm.model.truth import Law, Truth
 from torchbvm.model.vecchia import Approximation, Vecchia, refuse_dense
+from torchbvm.numerics.conversion import as_numbers
 from torchbvm.numerics.gaussian import Moments
 from torchbvm.numerics.isolation import autograd_available
 from torchbvm.numerics.likelihood import Likelihood
@@ -148,10 +149,7 @@ class Problem:
 
     def checked(self, theta: Any) -> Tensor:
         """Points (..., p) as a float64 tensor on the problem's device."""
-        try:
-            theta = torch.as_tensor(theta, dtype=torch.float64, device=self.device)
-        except (TypeError, ValueError) as error:
-            raise ArgumentError(f"theta is a {type(theta).__name__}. Give a tensor or a list of numbers.") from error
+        theta = as_numbers(theta, "theta", self.device)
         if theta.shape[-1:] != (len(self.names),):
             raise ArgumentError(
                 f"theta has shape {tuple(theta.shape)}, but its last axis must hold the {len(self.names)} "
@@ -312,8 +310,10 @@ class Problem:
         )
 
 
-def as_problem(model_or_problem: Any) -> Problem:
-    return model_or_problem if isinstance(model_or_problem, Problem) else Problem(model_or_problem)
+def as_problem(given: Any) -> Problem:
+    """Of a model, or of any result that holds its problem."""
+    found = getattr(given, "problem", given)
+    return found if isinstance(found, Problem) else Problem(given)
 
 
 def as_names(fixed: Iterable[str] | None) -> Iterable[str]:
