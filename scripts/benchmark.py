@@ -32,6 +32,9 @@ goal, or at 128 nodes. Emukit's is checked after every node, and ours after ever
 In the `untuned` section each stage reuses the one before, so posterior(model) costs the first three together, and
 the Cholesky share is of that sum.
 
+In the `calls` section each call is timed once, after a pass on a small problem, and reuses what the earlier ones have
+computed. The import is timed in new processes, and Python's cache of compiled files should be in place.
+
 In the `predict` section the 32 components are made by hand, and memory is the whole process's peak. GPyTorch is set
 to be exact and to cache its factor, takes 1,000 points at a time, is timed for four components and is scaled up.
 

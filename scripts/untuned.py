@@ -52,9 +52,9 @@ def botorch_model() -> ExactGP:
     return SingleTaskGP(x, y[:, None])
 
 
-def custom_kernel_model() -> ExactGP:
-    """A kernel that GPyTorch lacks, with no priors: n = 200, d = 2."""
-    return CauchyModel(*map(torch.as_tensor, data(Workload(200, 2, matern=True)))).double()
+def custom_kernel_model(n: int = 200) -> ExactGP:
+    """A kernel that GPyTorch lacks, with no priors, in two dimensions."""
+    return CauchyModel(*map(torch.as_tensor, data(Workload(n, 2, matern=True)))).double()
 
 
 def multitask_model() -> ExactGP:

@@ -2,7 +2,7 @@
 
 import gc
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from statistics import median
@@ -160,29 +160,6 @@ def stages(name: str) -> dict[str, Any]:
         "worst ESS": float(result.ess.min()),
         "Cholesky %": 100 * sum(times) / (problem_seconds + mle_seconds + posterior_seconds),
     }
-
-
-def questions(name: str) -> dict[str, float]:
-    """Seconds for each call that follows a report, beside those of the report itself."""
-
-    def timings(model: ExactGP) -> dict[str, float]:
-        report, seconds = timed(_diagnose, model)
-        problem, truth = report.problem, report.mle.to_model()
-        truth.covar_module.base_kernel.nu = 1.5
-        calls: dict[str, Callable[[Any], Any]] = {
-            "check": lambda _: bvm.check(problem),
-            "information(truth=)": lambda _: bvm.information(problem, truth=truth),
-            "sandwich_posterior": lambda result: bvm.sandwich_posterior(result, truth),
-            "assumptions": lambda _: bvm.assumptions(problem, progress=False),
-            "advise": lambda _: bvm.advise(report),
-            "profile": lambda _: bvm.profile(problem),
-            "derived": lambda result: bvm.derived(result, lambda values: values["likelihood.noise"].sqrt()),
-            "REML mle": lambda _: bvm.mle(bvm.Problem(model, likelihood="reml")),
-        }
-        return {"diagnose": seconds} | {label: timed(call, report.posterior)[1] for label, call in calls.items()}
-
-    timings(Model(WARMING))
-    return timings(Model(Workload(int(name.removeprefix("n")), 2, matern=True)))
 
 
 def training(name: str) -> dict[str, float]:

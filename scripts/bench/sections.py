@@ -139,7 +139,7 @@ SECTIONS = {
     "gpu": by_model(f"A GPU against one core: the posterior, and {REFITS:,} refits", _gpu, (*_TUNED, "n2000"), _EVERY),
     "gpu-study": by_model(f"A GPU against one core: {REFITS:,} data sets", _gpu_study, tuple(_SCALED_FROM), _TUNED),
     "growth": by_model("Peak memory of a study", _growth, ("paper-50",), _TUNED),
-    "questions": by_model("Seconds for the calls that follow a report", _job("ours.questions"), ("n100", "n1000")),
+    "calls": Section(_imported("calls"), ("n100", "n1000")),
     "training": by_model("Standard errors in a training loop", _job("ours.training"), ("n100", "n1000")),
     "untuned": by_model("Models that were not tuned to, stage by stage", _job("ours.stages"), tuple(UNTUNED), _TUNED),
     "study": Section(_study, [f"paper-{size}" for size in SIZES]),

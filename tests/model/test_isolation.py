@@ -101,19 +101,16 @@ def test_global_state_is_untouched():
     assert global_state() == before
 
 
-def test_botorch_is_never_imported():
-    code = "import sys, torchbvm; sys.exit('botorch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
-
-
-def test_the_compiler_is_never_imported():
-    """That takes several times as long as a small diagnosis."""
+def test_slow_or_meddling_libraries_are_not_imported():
+    """BoTorch changes GPyTorch's settings, and the others take several times as long as a small diagnosis."""
     code = (
-        "import sys, torchbvm; from gpytorch.kernels import *; from tests.model.more_models import plain; "
+        "import sys, torchbvm; from gpytorch.kernels import *; at_first = {*sys.modules}; "
+        "from tests.model.more_models import plain; "
         "torchbvm.Problem(plain(RBFKernel() * PeriodicKernel() + SpectralMixtureKernel(2) + RQKernel())); "
-        "sys.exit('torch._dynamo' in sys.modules)"
+        "found = at_first & {'botorch', 'scipy.stats', 'scipy.optimize', 'matplotlib', 'arviz_stats'}; "
+        "sys.exit(str(found | {'torch._dynamo'} & {*sys.modules}))"
     )
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr.endswith("set()\n")
 
 
 def test_later_changes_to_the_model_do_not_reach_the_problem():

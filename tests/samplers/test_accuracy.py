@@ -42,8 +42,13 @@ def test_the_default_agrees_with_nuts_in_more_dimensions(name, prior):
 
 @pytest.mark.parametrize(
     "method",
-    [None, bvm.Grid(0.05), bvm.NUTS(32, chains=4), bvm.HMC(32, chains=4), bvm.BatchedHMC(32, 8, 8)],
-    ids=["Importance", "Grid", "NUTS", "HMC", "BatchedHMC"],
+    [
+        pytest.param(None, id="Importance"),
+        pytest.param(bvm.Grid(0.05), id="Grid"),
+        pytest.param(bvm.NUTS(32, chains=4), id="NUTS", marks=pytest.mark.slow),
+        pytest.param(bvm.HMC(32, chains=4), id="HMC", marks=pytest.mark.slow),
+        pytest.param(bvm.BatchedHMC(32, 8, 8), id="BatchedHMC", marks=pytest.mark.slow),
+    ],
 )
 def test_simulation_based_calibration(method):
     assert min(uniformity(torch.stack([ranks(method, seed) for seed in range(25)]))) > 1e-3
