@@ -1,9 +1,12 @@
 """Every public call, on a model and kernels that nothing was tuned to."""
 
+import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 import gpytorch
 import matplotlib.pyplot as plt
@@ -12,7 +15,7 @@ from untuned import custom_kernel_model
 
 import torchbvm as bvm
 from bench.isolation import isolated
-from bench.measure import timed
+from bench.measure import repeated, timed
 from bench.tables import print_table
 from torchbvm import quadrature as bq
 
