@@ -43,9 +43,9 @@ def botorch_model() -> ExactGP:
     return SingleTaskGP(x, y[:, None])
 
 
-def custom_kernel_model() -> ExactGP:
-    """A kernel that GPyTorch lacks, with no priors: n = 200, d = 2."""
-    return Regression(*map(torch.as_tensor, data(Workload(200, 2, matern=True))), CauchyKernel(ard_num_dims=2))
+def custom_kernel_model(n: int = 200) -> ExactGP:
+    """A kernel that GPyTorch lacks, with no priors, in two dimensions."""
+    return Regression(*map(torch.as_tensor, data(Workload(n, 2, matern=True))), CauchyKernel(ard_num_dims=2))
 
 
 def multitask_model() -> ExactGP:
