@@ -13,6 +13,7 @@ from torch import Tensor
 import torchbvm as bvm
 from torchbvm.diagnostics.model_check import LEVEL, checked
 from torchbvm.inference.mle import estimates
+from torchbvm.model.variants import scaled_to, with_likelihood
 
 type Noise = Callable[[np.random.Generator, np.ndarray, int], np.ndarray]  # for inputs (n,) and a number of data sets
 
@@ -63,9 +64,9 @@ def failures(case: str, size: int, count: int, seed: int = 0) -> float:
     signal = Model(x, true_kernel()).covar_module(x).to_dense() + 1e-9 * torch.eye(size)
     y = torch.from_numpy(rng.standard_normal((count, size))) @ torch.linalg.cholesky(signal).T
     columns = (y + NOISE**0.5 * torch.from_numpy(noise(rng, x.numpy(), count)))[:, None, :, None]
-    problem = bvm.Problem(Model(x, kernel())).scaled_to(columns[:16].movedim(0, -1).flatten(2))
+    problem = scaled_to(bvm.Problem(Model(x, kernel())), columns[:16].movedim(0, -1).flatten(2))
     p_values = []
     for number, part in enumerate(columns.split(20)):  # each with its own simulated reference
-        batch = problem.with_likelihood(replace(problem.natural_likelihood, columns=part))
+        batch = with_likelihood(problem, replace(problem.natural_likelihood, columns=part))
         p_values.append(checked(batch, estimates(batch).summits.natural, number).p_value)
     return float((torch.cat(p_values) <= LEVEL).double().mean())

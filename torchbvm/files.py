@@ -9,6 +9,21 @@ from pathlib import Path
 import safetensors.torch
 from torch import Tensor
 
+from torchbvm.errors import ArgumentError, FileError
+
+
+def as_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f'This takes a path, such as "results/first", not a {type(path).__name__}.')
+    return Path(path)
+
+
+def write_result(path: Path, content: bytes) -> None:
+    try:
+        write_atomically(path, content)
+    except (OSError, ValueError) as error:
+        raise FileError(f"Cannot write {str(path)!r}: {error}. Give a file in a writable folder.") from error
+
 
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
     """Under its own name a file is always whole, whenever the process dies. Its folder is made if need be.

@@ -32,10 +32,10 @@ def posterior(module: str, workload: str, warmup: int, draws: int) -> Estimate |
 
 def point_estimate(workload: str) -> float:
     """Seconds for BoTorch's fit."""
-    from peers.botorch_fit import fit  # importing BoTorch would change GPyTorch's settings under the Pyro recipe
+    from peers.botorch_fit import fit_seconds  # BoTorch would change GPyTorch's settings under the Pyro recipe
 
-    fit(WARMING)
-    return statistics.median(repeated(lambda _: fit(WORKLOADS[workload])[1]))
+    fit_seconds(WARMING)
+    return statistics.median(repeated(lambda _: fit_seconds(WORKLOADS[workload])))
 
 
 def bootstrap(workload: str) -> float:

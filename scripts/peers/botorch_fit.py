@@ -3,7 +3,6 @@
 import copy
 import time
 
-import numpy as np
 import torch
 from botorch.fit import fit_gpytorch_mll
 from botorch.models.gpytorch import GPyTorchModel
@@ -17,20 +16,12 @@ class BoTorchModel(Model, GPyTorchModel):
     _num_outputs = 1
 
 
-def fit(workload: Workload) -> tuple[np.ndarray, float]:
-    """The estimate (p,) in log coordinates, and its seconds. BoTorch's objective includes the priors."""
+def fit_seconds(workload: Workload) -> float:
+    """BoTorch's objective includes the priors."""
     model = BoTorchModel(workload)
     start = time.perf_counter()
     fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model))
-    seconds = time.perf_counter() - start
-    kernel = model.covar_module
-    parts = (
-        model.likelihood.noise.log(),
-        model.mean_module.constant,
-        kernel.outputscale.log(),
-        kernel.base_kernel.lengthscale.log(),
-    )
-    return torch.cat([part.detach().flatten() for part in parts]).numpy(), seconds
+    return time.perf_counter() - start
 
 
 def refit_seconds(workload: Workload, count: int) -> float:

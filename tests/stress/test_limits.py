@@ -53,6 +53,16 @@ def refusals(gibibytes):
         (lambda: mixture.posterior(points(2000)), r"2,000 points.*\(m, 1, d\)"),
         (lambda: bq.integrate(large, square), "3,000 observations"),
         (lambda: bq.interpolate(kernel, points(10**5), points(10**5, 1)), "100,000 nodes"),
+        (lambda: bq.interpolate(kernel, points(5000), points(5000, 1)), "5,000 nodes need"),
+        (lambda: bq.interpolate(kernel, points(100), points(100, 1)).cardinal(points(10**6)), "1,000,000 points"),
+        (lambda: bq.integrate((points(3000), points(3000, 1)), square), "3,000 nodes need"),
+        (lambda: bq.integrate(pytest.fail, square, max_evals=3000), "3,000 nodes need"),
+        (lambda: bq.worst_case_error(kernel, square, points(5000)), "5,000 nodes need"),
+        (lambda: bq.condition(kernel, [(bq.Value(points(5000)), points(5000, 1))]), "5,000 nodes need"),
+        (lambda: bq.mercer(kernel, square, nodes=5000), "5,000 nodes need"),
+        (lambda: bq.greedy_nodes(kernel, square, 5000), "5,000 nodes need"),
+        (lambda: bq.sobol(square, 2**24), "16,777,216 points need"),
+        (lambda: bq.Gaussian([0] * 30_000, 1), "columns is 30,000"),
     ]:
         with pytest.raises(bvm.TooLargeError, match=message):
             call()

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-import scipy.sparse.csgraph
+import scipy
 import torch
 from torch import Tensor
 

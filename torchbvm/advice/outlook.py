@@ -9,6 +9,7 @@ from torchbvm.diagnostics import Report
 from torchbvm.inference.information import information
 from torchbvm.model.checks import check_size
 from torchbvm.model.designs import Design
+from torchbvm.model.variants import with_data
 
 _CHEAP = 1000  # inputs
 
@@ -34,8 +35,8 @@ def outlook(report: Report, seed: int) -> Outlook:
         information(each, theta).expected_covariance.diagonal().sqrt()
         for each in (
             problem,
-            problem.with_data((denser,), targets),
-            problem.with_data(wider.inputs(size, [seed]), targets),
+            with_data(problem, (denser,), targets),
+            with_data(problem, wider.inputs(size, [seed]), targets),
         )
     )
     return Outlook(

@@ -9,6 +9,7 @@ from torchbvm.diagnostics import Report, diagnose
 from torchbvm.inference.posterior import Posterior
 from torchbvm.model.coordinates import Powers
 from torchbvm.model.problem import Problem
+from torchbvm.model.variants import in_coordinates
 
 _SIXTHS, _LEVELS = 12, 99  # powers go from -2 to 2
 _NOISE = 0.02  # in a distance: no gain this small is worth a stranger power
@@ -41,7 +42,7 @@ def best_transform(report: Report, seed: int) -> Transform:
     pairs = zip(problem.names, chosen.tolist(), problem.live.parameters.positive.tolist(), strict=True)
     coordinates = Powers({name: power for name, power, positive in pairs if positive}, problem.coordinates.base)
     if not chosen.equal(own):
-        report = diagnose(_described_by(result, problem.in_coordinates(coordinates)), seed=seed, progress=False)
+        report = diagnose(_described_by(result, in_coordinates(problem, coordinates)), seed=seed, progress=False)
     return Transform(coordinates, chosen, distances[0], after, report)
 
 

@@ -2,7 +2,7 @@
 
 import math
 
-import scipy.special
+import scipy
 import torch
 from torch import Tensor
 

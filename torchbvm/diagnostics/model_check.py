@@ -13,6 +13,7 @@ from torch import Tensor
 
 from torchbvm.errors import require_count
 from torchbvm.inference.mle import estimates
+from torchbvm.model.layout import as_targets, positions, present
 from torchbvm.model.problem import Problem, as_problem
 from torchbvm.numerics.batching import in_chunks
 from torchbvm.numerics.differences import derivative
@@ -53,7 +54,7 @@ class ModelCheck:
     def of(problem: Problem, found: Misfit) -> "ModelCheck":
         """From one data set's, without their axis."""
         return ModelCheck(
-            found.p_value, dict(zip(FAULTS, found.p_values, strict=True)), problem.as_targets(found.residuals)
+            found.p_value, dict(zip(FAULTS, found.p_values, strict=True)), as_targets(problem, found.residuals)
         )
 
     @property
@@ -116,7 +117,7 @@ class _Residuals:
         likelihood = problem.natural_likelihood
         moments = likelihood.moments(natural, data)
         self.gaussian = Gaussian(moments, likelihood.columns[data], likelihood.replicates)
-        self._present = problem.present[..., None]
+        self._present = present(problem)[..., None]
         self.units = self.gaussian.precision.diagonal(0, -2, -1).rsqrt()[..., None] * self._present
         moves = problem.scales.moves(natural)
         self._derivatives = [derivative(likelihood.moments, natural, moves, [i], data) for i in range(natural.shape[1])]
@@ -130,7 +131,7 @@ class _Residuals:
         squares = -closeness.clamp_min(1e-300).log()
         distance = squares.sqrt()
         self._finer = [(-exponent.clamp_max(40)).exp() for exponent in (distance, 3 * distance, 16 * squares)]
-        self._finer.append(_by_inputs(problem.positions(data)))  # since a linear kernel correlates everything alike
+        self._finer.append(_by_inputs(positions(problem, data)))  # since a linear kernel correlates everything alike
 
     def statistics(self, weights: Tensor) -> tuple[Tensor, Tensor]:
         """The statistics (B, S, 6), and the likelihood's gradient (B, S, p) up to constants."""

@@ -15,8 +15,7 @@ from torchbvm.diagnostics.rendering import render
 from torchbvm.diagnostics.symptoms import predicted_coverage
 from torchbvm.diagnostics.wald import Wald
 from torchbvm.diagnostics.widening import Widening
-from torchbvm.errors import ArgumentError, FileError
-from torchbvm.files import write_atomically
+from torchbvm.files import as_path, write_result
 from torchbvm.inference.information import Information
 from torchbvm.inference.mle import MLE
 from torchbvm.inference.posterior import Posterior
@@ -104,13 +103,7 @@ class Report:
         """As one page that holds its plots, and needs no script, network or other file."""
         from torchbvm.plots.page import pictures  # plots depend on reports
 
-        if not isinstance(path, str | os.PathLike):
-            raise ArgumentError(f'save_html takes a path, such as "report.html", not a {type(path).__name__}.')
-        content = markup.page(self, pictures(self)).encode(errors="replace")
-        try:
-            write_atomically(path, content)
-        except (OSError, ValueError) as error:
-            raise FileError(f"Cannot write {os.fspath(path)!r}: {error}. Give a file in a writable folder.") from error
+        write_result(as_path(path), markup.page(self, pictures(self)).encode(errors="replace"))
 
     def __repr__(self) -> str:
         return render(self)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchbvm.inference.posterior import Posterior
+from torchbvm.model.layout import present
 from torchbvm.numerics.batching import in_chunks
 from torchbvm.numerics.gaussian import Gaussian
 
@@ -31,5 +32,5 @@ def widening(posterior: Posterior, estimate: Tensor) -> Widening | None:
         return gaussian.weights * variances, variances
 
     errors, variances = in_chunks(left_out, naturals, entries=likelihood.entries)
-    ratios = ((variances[1:].mean(0) + errors[1:].var(0, correction=0)) / variances[0]).sqrt()[whole.present > 0]
+    ratios = ((variances[1:].mean(0) + errors[1:].var(0, correction=0)) / variances[0]).sqrt()[present(whole) > 0]
     return Widening(float(ratios.median()), float(ratios.max())) if ratios.isfinite().all() else None

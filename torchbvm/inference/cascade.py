@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import scipy.special
+import scipy
 import torch
 
 from torchbvm.errors import ArgumentError

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import scipy.special
+import scipy
 import torch
 from torch import Tensor
 

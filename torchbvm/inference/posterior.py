@@ -153,6 +153,7 @@ def posterior(
         if not failure:
             problem.memory["stand_in"], checks = stand_in.problem, result.checks | {"stand_in_error": error}
             return replace(result.on(problem, with_error(result.points, error)), attempts=tried, checks=checks)
+    problem.memory.pop("stand_in", None)
     result = _computed(problem, method, generator, progress, begun)
     return replace(result, attempts=tried + result.attempts)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import scipy.special
+import scipy
 import torch
 from torch import Tensor
 

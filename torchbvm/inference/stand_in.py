@@ -17,6 +17,7 @@ from torch import Tensor
 from torchbvm.inference.mle import estimates
 from torchbvm.inference.search import likelihood_optima
 from torchbvm.model.problem import Problem
+from torchbvm.model.variants import with_likelihood
 from torchbvm.model.vecchia import SAMPLE
 from torchbvm.numerics.bijections import LogWherePositive
 from torchbvm.numerics.compression import CANDIDATES, representatives
@@ -73,8 +74,8 @@ def stand_ins(problem: Problem) -> Iterator[StandIn]:
     while sample := problem.approximation.sample(count):
         cheap, ends = replace(whole, pieces=sample, sample=None), torch.stack([-reach, reach])
         missed = Slope(*map(torch.sub, goal, expansion(cheap)[0]))
-        other = problem.with_likelihood(
-            replace(cheap, correction=functools.partial(_quadratic, space, centre[0], missed))
+        other = with_likelihood(
+            problem, replace(cheap, correction=functools.partial(_quadratic, space, centre[0], missed))
         )
         other.priors = problem.priors.within(space.to_natural(centre + ends))
         other.memory[likelihood_optima.__name__] = pick(likelihood_optima(problem), whole.data_sets[None])

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torchbvm.diagnostics.report import Report
 from torchbvm.errors import ArgumentError, FileError
-from torchbvm.files import read_tensors, serialised, write_atomically
+from torchbvm.files import as_path, read_tensors, serialised, write_result
 from torchbvm.inference.posterior import Posterior
 from torchbvm.interop.records import decoded, encoded
 from torchbvm.interop.stored_problem import Description, StoredProblem
@@ -29,17 +29,12 @@ _RESTORE = "Copy it again from where it came, or compute the result again."
 @autograd_available()
 def save(result: Posterior | Report | Bootstrap | Simulation, path: str | os.PathLike[str]) -> None:
     """Writes a result, without its model or data. Any earlier file stays whole until the new one replaces it."""
-    problem, path = _problem_of(result), _checked(path)
+    problem, path = _problem_of(result), as_path(path)
     tensors: dict[str, Tensor] = {}
     parts = {"problem": Description.of(problem), "result": result}
     texts = {name: json.dumps(encoded(part, name, tensors), allow_nan=False) for name, part in parts.items()}
     texts |= {"format": _FORMAT, "version": _VERSION}
-    try:
-        write_atomically(path, serialised(tensors, texts | {"sha256": _checksum(tensors, texts)}))
-    except OSError as error:
-        raise FileError(
-            f"Cannot write {path}: {error.strerror}. Name a file in a folder that you can write to."
-        ) from error
+    write_result(path, serialised(tensors, texts | {"sha256": _checksum(tensors, texts)}))
 
 
 @autograd_available()
@@ -50,7 +45,7 @@ def load(path: str | os.PathLike[str], model: Any = None) -> Any:
         model: the model or the `Problem` that it came from, whatever values its free parameters have now. The result
             is then on that device, and can predict. Without one it is on the CPU, with all its numbers.
     """
-    tensors, texts = _verified(_checked(path))
+    tensors, texts = _verified(as_path(path))
 
     def part(name: str, problem: Problem | None = None) -> Any:
         try:
@@ -73,12 +68,6 @@ def _problem_of(result: object) -> Problem:
     raise ArgumentError(
         f"save(result, path) takes a Posterior, a Report, a Bootstrap or a Simulation, not a {type(result).__name__}."
     )
-
-
-def _checked(path: object) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise ArgumentError(f"path must name a file, but is a {type(path).__name__}.")
-    return Path(path)
 
 
 def _verified(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:

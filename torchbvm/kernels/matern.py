@@ -18,6 +18,7 @@ from torchbvm.numerics.gamma_rule import gamma_nodes, gamma_weights
 
 ROUGHEST, SMOOTHEST = 0.25, 25.0
 _FIRST_KNOT, _SPACING, _KNOTS = -45.0, 0.025, 2000  # in the logarithm of the distance
+_TERMS, _LOG_CENTRE, _LOG_REACH = 48, math.log(ROUGHEST * SMOOTHEST) / 2, 0.51 * math.log(SMOOTHEST / ROUGHEST)
 
 
 class ProductMaternKernel(Kernel):
@@ -64,10 +65,8 @@ def product_matern(distances: Sequence[Tensor], lengthscale: Tensor, nu: Tensor 
         return functools.reduce(torch.add, terms).exp()
     scaled = [distance * ((2 * nu) ** 0.5 / each) for distance, each in zip(distances, lengthscales, strict=True)]
     if isinstance(nu, Tensor) or nu % 1 != 0.5:
-        pieces = (
-            _pieces(nu.double(), ROUGHEST, SMOOTHEST) if isinstance(nu, Tensor) else torch.from_numpy(_fixed_table(nu))
-        )
-        return product(_interpolated(pieces.to(u.device), u.double()).to(u) for u in scaled)
+        pieces = _pieces(torch.as_tensor(nu, dtype=torch.float64, device=lengthscale.device))
+        return product(_interpolated(pieces, u.double()).to(u) for u in scaled)
     # In float32 the decay of many columns would underflow, and a polynomial of high degree overflow.
     doubles = [u.double() for u in scaled]
     polynomials = (polynomial(half_integer_coefficients(nu), u.clamp_max(1e3) if nu > 3 else u) for u in doubles)
@@ -81,18 +80,27 @@ def half_integer_coefficients(nu: float) -> list[float]:
     return [2**k * math.comb(degree, k) / math.perm(2 * degree, k) for k in range(degree + 1)]
 
 
-@functools.lru_cache(16)
-def _fixed_table(nu: float) -> np.ndarray:
-    """Not a tensor, which would keep the autograd mode of its first caller."""
-    return _pieces(torch.tensor([[nu]], dtype=torch.float64, device="cpu"), nu, nu).numpy()
+def _pieces(nu: Tensor) -> Tensor:
+    """(..., 6, knots) for nu (..., 1, 1), or a scalar, from a Chebyshev series in its logarithm."""
+    series = torch.from_numpy(_series()).to(nu.device)
+    angles = ((nu.log() - _LOG_CENTRE) / _LOG_REACH).acos() * torch.arange(_TERMS, device=nu.device)
+    return (angles.cos() @ series).view(*nu.shape[:-2], 6, _KNOTS)
 
 
-def _pieces(nu: Tensor, least: float, greatest: float) -> Tensor:
-    """(..., 6, knots): quintics in log u, which match the correlation and two derivatives at each knot.
+@functools.cache
+def _series() -> np.ndarray:
+    """(terms, 6 knots). Not a tensor, which would keep the autograd mode of its first caller."""
+    places = np.polynomial.chebyshev.chebpts1(_TERMS)
+    nu = torch.from_numpy(np.exp(_LOG_CENTRE + _LOG_REACH * places))
+    return np.polynomial.chebyshev.chebfit(places, _quintics(nu[:, None, None]).flatten(1).numpy(), _TERMS - 1)
+
+
+def _quintics(nu: Tensor) -> Tensor:
+    """(..., 6, knots): in log u, and matching the correlation and two derivatives at each knot.
 
     Torch has no Bessel function of any order. The correlation is the average of exp(-u² / 4G), for G ~ Gamma(nu).
     """
-    nodes = gamma_nodes(least, greatest, nu.device)
+    nodes = gamma_nodes(float(nu.min()), float(nu.max()), nu.device)
     knots = _FIRST_KNOT + _SPACING * torch.arange(_KNOTS + 1, dtype=torch.float64, device=nu.device)
     exponents = (0.25 * (2 * knots - nodes[:, None]).exp()).clamp_max(600)
     weights, terms = gamma_weights(nodes, nu), (-exponents).exp()

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-import scipy.special
+import scipy
 import torch
 from gpytorch.constraints import Positive
 from gpytorch.kernels import Kernel

@@ -12,7 +12,7 @@ from torchbvm.model.live import exact_settings
 from torchbvm.model.private_copy import convert, isolated_copy
 from torchbvm.numerics.isolation import borrowed_generator
 
-_BLOCK = 1024  # points at a time
+_BLOCK = 128  # points at a time, since the model computes the covariance of all that it is given
 
 
 class Covariance(Protocol):
@@ -70,7 +70,7 @@ class ModelPrior:
         def block(rows: Tensor, columns: Tensor) -> Tensor:
             return self.joint(torch.cat([rows, columns]))[: len(rows), len(rows) :]
 
-        side = max(_BLOCK // 8, min(len(first), len(second)))
+        side = max(_BLOCK, min(len(first), len(second)))
         return torch.cat(
             [torch.cat([block(rows, columns) for columns in second.split(side)], 1) for rows in first.split(side)]
         )

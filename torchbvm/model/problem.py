@@ -11,9 +11,8 @@ from torch.distributions import Distribution, MultivariateNormal
 from torchbvm.errors import ArgumentError
 from torchbvm.model.contrasts import Coefficients, Contrasts, contrasts_of
 from torchbvm.model.coordinates import Choice, Coordinates
-from torchbvm.model.live import LiveModel, marginal_of
+from torchbvm.model.live import LiveModel
 from torchbvm.model.moments import batched_moments
-from torchbvm.model.other_data import on_inputs, same_inputs
 from torchbvm.model.priors import Box, Priors
 from torchbvm.model.private_copy import isolated_copy
 from torchbvm.model.rows import excerpt
@@ -24,7 +23,6 @@ from torchbvm.numerics.conversion import as_numbers
 from torchbvm.numerics.gaussian import Moments
 from torchbvm.numerics.isolation import autograd_available
 from torchbvm.numerics.likelihood import Likelihood
-from torchbvm.numerics.stacks import select
 
 
 class Options(NamedTuple):
@@ -101,13 +99,13 @@ class Problem:
         points, columns = scales.near_typical(3), live.observations.columns
         moments, self.route = batched_moments(live, points[0], points[1:])
         self.full_likelihood = Likelihood(moments, columns[None], columns.shape[-1])
-        self.scales, self.priors = scales, self._probed(scales, columns)
+        self.scales, self.priors = scales, self.probed(scales, columns)
         self.natural_likelihood = self.restricted(self.full_likelihood)
         self.designs = live.model.train_inputs[0][None]
         self.memory: dict[str, Any] = {}  # results that depend on nothing but the problem, for each data set
         self.approximation: Approximation | None = None
         if isinstance(likelihood, Vecchia):  # so far, this has been the exact problem of a few rows
-            self.approximation = Approximation(likelihood, model, self._replaced(memory={}))
+            self.approximation = Approximation(likelihood, model, self.replaced())
             self.natural_likelihood = self.full_likelihood = self.approximation.likelihood()
             self.observations = len(self.approximation.x)
 
@@ -216,82 +214,19 @@ class Problem:
         return self.contrasts.law(whole) if isinstance(whole, Law) else self.contrasts.likelihood(whole)
 
     @property
-    def present(self) -> Tensor:
-        """(b, n): 1 for each of the likelihood's observations, and 0 where it has a gap."""
-        present = self.live.observations.present
-        return self.contrasts.kept(present) if self.contrasts else present
-
-    def positions(self, data: Tensor) -> Tensor:
-        """(B, b, n, d): the input of each of the likelihood's observations in these data sets, or (1, ...) in all."""
-        positions = self.live.observations.positions(self.designs if len(self.designs) == 1 else self.designs[data])
-        return self.contrasts.kept(positions[0])[None] if self.contrasts else positions
-
-    def as_targets(self, values: Tensor) -> Tensor:
-        """One value for each of the likelihood's observations (b, n, k), shaped like the targets.
-
-        Under the Vecchia likelihood they are those of the `exact_part`. The other targets get NaN.
-        """
-        targets = self.live.observations.as_targets(self.contrasts.in_place(values) if self.contrasts else values)
-        if not self.approximation:
-            return targets
-        return torch.full_like(self.live.data.targets, torch.nan).index_copy(0, self.live.rows, targets)
-
-    def in_coordinates(self, choice: Choice) -> "Problem":
-        """The same likelihood and prior, described in others with the same base."""
-        coordinates = Coordinates(choice, self.live.parameters)
-        theta, options = (
-            coordinates.from_natural(self.live.parameters.current),
-            self.options._replace(coordinates=choice),
-        )
-        return self._replaced(coordinates=coordinates, theta=theta, options=options, memory={})
-
-    @autograd_available()
-    def with_data(self, inputs: tuple[Tensor, ...], targets: Tensor | None = None) -> "Problem":
-        """The same question about other data. The targets are by default zeros, missing where the model's own are."""
-        self.require_exact()
-        inputs = tuple(x.to(self.device) for x in inputs)
-        model, own = on_inputs(self.original, inputs), self.live.model
-        if targets is None:
-            law = marginal_of(model, self.device)(inputs)
-            batch = torch.broadcast_shapes(own.train_targets.shape[: -len(law.event_shape)], law.batch_shape)
-            targets = self.theta.new_zeros(batch + law.event_shape)
-            if same_inputs(own.train_inputs, inputs):
-                targets = targets.masked_fill(own.train_targets.isnan(), torch.nan)
-        model.train_targets = targets
-        return Problem(model, *self.options._replace(device=self.device))
-
-    # A study's problems have many data sets, which only the likelihood, the designs and the memory know of.
-
-    @property
     def data_sets(self) -> int:
+        """One, but for a study's problems. Only the likelihood, the designs and the memory know of the others."""
         return len(self.natural_likelihood.columns)
 
-    def with_likelihood(self, likelihood: Likelihood, designs: Tensor | None = None) -> "Problem":
-        """``designs`` (D, ..., rows, d) are the data sets' inputs, if they differ."""
-        return self._replaced(
-            natural_likelihood=likelihood, designs=self.designs if designs is None else designs, memory={}
-        )
-
-    def select(self, rows: Tensor) -> "Problem":
-        likelihood, designs = (
-            self.natural_likelihood.select(rows),
-            self.designs[rows if len(self.designs) > 1 else slice(1)],
-        )
-        return self._replaced(natural_likelihood=likelihood, designs=designs, memory=select(self.memory, rows))
-
-    def scaled_to(self, columns: Tensor) -> "Problem":
-        """With the default boxes and starting points that suit these targets (b, n, k)."""
-        scales = Scales(self.live)
-        return self._replaced(scales=scales, priors=self._probed(scales, columns), memory={})
-
-    def _probed(self, scales: Scales, columns: Tensor) -> Priors:
+    def probed(self, scales: Scales, columns: Tensor) -> Priors:
         """Completes the scales from targets (b, n, k), and gives the priors that follow."""
         scales.probe(self.full_likelihood.moments, self.contrasts.detrended(columns) if self.contrasts else columns)
         return Priors(self.live, scales, Coordinates(self.coordinates.base, self.live.parameters), self.options.prior)
 
-    def _replaced(self, **attributes: Any) -> "Problem":
+    def replaced(self, **attributes: Any) -> "Problem":
+        """A shallow copy, which by default remembers nothing."""
         other = object.__new__(Problem)
-        vars(other).update(vars(self), **attributes)
+        vars(other).update(vars(self), **{"memory": {}} | attributes)
         return other
 
     def _over_points(self, function: Callable[[Tensor], Tensor], theta: Tensor) -> Tensor:

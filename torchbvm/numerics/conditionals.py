@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Self
 
-import scipy.sparse
-import scipy.sparse.linalg
+import scipy
 import torch
 from torch import Tensor
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-import scipy.special
+import scipy
 import torch
 from torch import Tensor
 

@@ -1,7 +1,7 @@
 """An order for n points, and each one's nearest predecessors. The search is SciPy's, on the host."""
 
 import numpy as np
-from scipy.spatial import KDTree
+import scipy
 
 _GROWTH = 1.25  # of the tree from one round of queries to the next, so that most of what is found comes earlier
 
@@ -30,7 +30,7 @@ def predecessors(points: np.ndarray, count: int, start: int = 0) -> np.ndarray:
     found, done = np.full((len(points) - start, count), -1), start
     while done < len(points):
         end = min(len(points), max(int(_GROWTH * done) + 1, 2 * count))
-        tree, rows, asked = KDTree(points[:end]), np.arange(done, end), int(1.4 * count) + 3
+        tree, rows, asked = scipy.spatial.KDTree(points[:end]), np.arange(done, end), int(1.4 * count) + 3
         while len(rows):
             nearest = tree.query(points[rows], np.arange(1, 1 + min(asked, end)))[1]
             earlier = nearest < rows[:, None]
@@ -44,9 +44,9 @@ def predecessors(points: np.ndarray, count: int, start: int = 0) -> np.ndarray:
 
 def nearest(points: np.ndarray, others: np.ndarray, count: int) -> np.ndarray:
     """(m, count): the points nearest to each of the others."""
-    return KDTree(points).query(others, np.arange(1, 1 + count))[1]
+    return scipy.spatial.KDTree(points).query(others, np.arange(1, 1 + count))[1]
 
 
 def by_place(points: np.ndarray) -> np.ndarray:
     """(n,): an order in which any run of points lies close together."""
-    return KDTree(points).indices
+    return scipy.spatial.KDTree(points).indices

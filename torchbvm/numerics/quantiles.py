@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-import scipy.special
+import scipy
 import torch
 from torch import Tensor
 

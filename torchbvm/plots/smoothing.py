@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+import scipy
 import torch
 
 from torchbvm.numerics.weighted import WeightedPoints, kish_size
@@ -31,14 +32,11 @@ def _log_spline(counts: np.ndarray) -> np.ndarray:
 
     Unlike a kernel estimate, it neither widens a normal density nor rounds off a wall.
     """
-    from scipy.interpolate import BSpline  # both are slow to import
-    from scipy.ndimage import gaussian_filter1d
-
     bins, best, best_score = np.arange(_BINS) + 0.5, counts, -np.inf
     for count, power in itertools.product(_KNOTS, _CROWDING):
-        below = (gaussian_filter1d(counts, 2) ** power).cumsum()
+        below = (scipy.ndimage.gaussian_filter1d(counts, 2) ** power).cumsum()
         knots = np.unique(np.searchsorted(below, np.linspace(0, below[-1], count + 2)[1:-1]).clip(1, _BINS - 1))
-        basis = BSpline.design_matrix(bins, np.r_[[0] * 4, knots, [_BINS] * 4], 3).toarray()
+        basis = scipy.interpolate.BSpline.design_matrix(bins, np.r_[[0] * 4, knots, [_BINS] * 4], 3).toarray()
         log_counts = _poisson_fit(basis, counts)
         score = counts @ log_counts - np.exp(log_counts).sum() - _PRICE * len(knots)
         if score > best_score:

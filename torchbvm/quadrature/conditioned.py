@@ -92,7 +92,7 @@ def condition(kernel: Any, observations: Sequence[tuple[Functional, Any]]) -> Co
     if not (pairs and observations):
         raise ArgumentError("Give a list of pairs, such as [(quadrature.Value(x), y)].")
     like = _require_functional(observations[0][0], None).points
-    require_few(sum(len(_require_functional(each, like.shape[1]).points) for each, _ in observations))
+    require_few(sum(len(_require_functional(each, like.shape[1]).points) for each, _ in observations), like.device)
     private = PrivateKernel(kernel, like)
     values = torch.cat([as_values(own, "The values", len(each.points), like.device) for each, own in observations])
     observed: list[_Computable] = []

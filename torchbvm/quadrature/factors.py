@@ -17,6 +17,7 @@ from torchbvm.quadrature.measures import Smooth, Uniform
 type Moment = Callable[[Tensor, int], Tensor]  # the integral from 0 to u of a correlation times a power of u
 
 _MARGIN = 0.2  # of smoothness beyond a derivative's order, below which the mixture's sharpest terms overflow
+_FAR = 37.0  # lengthscales, at which an RBF kernel is about to underflow
 
 
 @dataclass(frozen=True)
@@ -68,21 +69,18 @@ class Radial(Factor):
         """(n, m), with these orders in each column of each argument. Autograd would be wrong at zero distance."""
         self.require_differentiable(max(sum(left), sum(right)))
         sharpness, weights = self._mixture((sum(left) + sum(right)) / 2, first.device)
-        rates = sharpness.sqrt()[:, None, None, None] / self.lengthscale
+        roots, orders = sharpness.sqrt()[:, None, None], list(map(sum, zip(left, right, strict=True)))
+        sign = (-1) ** sum(left) / self.lengthscale.pow(first.new_tensor(orders)).prod()
 
         def some(first: Tensor) -> Tensor:
-            scaled = (rates * (first[:, None] - second)).clamp(-37, 37)
-            value = (-0.5 * scaled.square().sum(-1)).exp()
-            for column, order in enumerate(map(sum, zip(left, right, strict=True))):
+            offsets = (first[:, None] - second) / self.lengthscale
+            value = (roots * offsets.norm(dim=-1)).clamp_max_(_FAR).square_().mul_(-0.5).exp_()
+            for offset, order in zip(offsets.unbind(-1), orders, strict=True):
                 if order:
-                    value = (
-                        value
-                        * torch.special.hermite_polynomial_he(scaled[..., column], order)
-                        * rates[..., column] ** order
-                    )
-            return (-1) ** sum(left) * torch.tensordot(weights, value, 1)
+                    value *= torch.special.hermite_polynomial_he((roots * offset).clamp_(-_FAR, _FAR), order)
+            return sign * torch.tensordot(weights * sharpness ** (sum(orders) / 2), value, 1)
 
-        return in_chunks(some, first, entries=len(weights) * second.numel())
+        return in_chunks(some, first, entries=len(weights) * len(second))
 
     def require_differentiable(self, order: int) -> None:
         if order and self.matern and self.shape < order + _MARGIN:

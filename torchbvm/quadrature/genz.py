@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import scipy.special
+import scipy
 from torch import Tensor
 
 from torchbvm.errors import ArgumentError, require_count
+from torchbvm.quadrature.points import MAX_COLUMNS
 
 # What the rates sum to, whatever the dimension.
 _DIFFICULTIES = {
@@ -31,7 +32,7 @@ def genz(family: str, dimension: int, seed: int = 0) -> Integrand:
     """One member of a family in `GENZ`."""
     if family not in GENZ:
         raise ArgumentError(f"Unknown family {family!r}. Choose from {', '.join(GENZ)}.")
-    require_count("dimension", dimension, 1)
+    require_count("dimension", dimension, 1, MAX_COLUMNS)
     require_count("seed", seed, 0)
     rng = np.random.default_rng([seed, GENZ.index(family), dimension])
     rates, centre = rng.uniform(0.1, 1, dimension), rng.uniform(0.1, 0.9, dimension)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchbvm.errors import ArgumentError, require_count
-from torchbvm.inference.posterior import Posterior
+from torchbvm.inference.posterior import posterior_in
 from torchbvm.model.covariance import PrivateKernel
 from torchbvm.numerics.isolation import autograd_available
 from torchbvm.quadrature.calibration import Calibration
@@ -16,7 +16,7 @@ from torchbvm.quadrature.evaluations import Evaluations
 from torchbvm.quadrature.fitted import of_model, of_posterior
 from torchbvm.quadrature.integral import Integral
 from torchbvm.quadrature.measures import Measure, require_measure
-from torchbvm.quadrature.points import MAX_NODES, as_nodes, as_values
+from torchbvm.quadrature.points import MAX_NODES, as_nodes, as_values, require_few
 from torchbvm.quadrature.sequential import Loop
 
 _BUDGET, _BUDGET_FOR_TOLERANCE = 64, 512
@@ -40,7 +40,7 @@ def integrate(
 
     Args:
         integrand: a function from points (m, d) to values (m,); a pair of nodes and exact values; a fitted ExactGP;
-            or a `Posterior`, whose hyperparameters are then integrated out.
+            or a `Posterior` or `Report`, whose hyperparameters are then integrated out.
         max_evals: for a function; by default 64, or 512 with a tolerance.
         tolerance: for a function: stop once the 95% interval is within this of the mean.
         start: for a function: nodes and values that are already known. They count towards ``max_evals``.
@@ -57,9 +57,9 @@ def integrate(
         "unknown_mean": unknown_mean,
         "calibration": None if calibration == "marginal" else calibration,
     }
-    if isinstance(integrand, Posterior):
+    if result := posterior_in(integrand):
         _refuse(for_function | for_values, "a posterior")
-        return of_posterior(integrand, measure, seed)
+        return of_posterior(result, measure, seed)
     if hasattr(integrand, "likelihood") and isinstance(integrand, torch.nn.Module):
         _refuse(for_function | for_values, "a fitted model")
         return of_model(integrand, measure)
@@ -69,15 +69,18 @@ def integrate(
             "The default kernels always have an unknown mean. Give a kernel=, or leave out unknown_mean=."
         )
     chosen = Calibration(kernel, calibration, kernel is None or bool(unknown_mean), seed)
+    matrices = 12 + 3 * measure.dimension
     if not callable(integrand):
         _refuse(for_function, "evaluations")
         nodes, values = _evaluations(integrand, measure, "The integrand must be a function, a model, a Posterior or")
+        require_few(len(nodes), nodes.device, matrices)
         return chosen.integral(measure.to(nodes.device), nodes, values)
 
     if not (tolerance is None or (isinstance(tolerance, Real) and 0 < tolerance < math.inf)):
         raise ArgumentError(f"tolerance must be a positive number, not {tolerance!r}.")
     budget = (_BUDGET if tolerance is None else _BUDGET_FOR_TOLERANCE) if max_evals is None else max_evals
     require_count("max_evals", budget, 1, MAX_NODES)
+    require_few(budget, measure.mean.device, matrices)
     if kernel is not None:
         PrivateKernel(kernel, measure.mean[None])  # so that a wrong one costs no evaluations
     nodes = measure.mean[None][:0]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import scipy.spatial
+import scipy
 import torch
 from torch import Tensor
 
@@ -12,6 +12,7 @@ from torchbvm.errors import ArgumentError
 from torchbvm.model.covariance import PrivateKernel
 from torchbvm.numerics.batching import in_chunks
 from torchbvm.numerics.conditioning import Conditioning
+from torchbvm.numerics.free_memory import require_room
 from torchbvm.numerics.isolation import autograd_available
 from torchbvm.numerics.sobol import fixed_points
 from torchbvm.quadrature.measures import Uniform
@@ -42,6 +43,8 @@ class Interpolant:
 
     def cardinal(self, x: Any) -> Tensor:
         """(m, n): the interpolants of data that are 1 at one node and 0 at the others."""
+        count = len(as_points(x, "x"))
+        require_room(2 * count * len(self.nodes), self.nodes.device, f"The weights at {count:,} points")
         return self._at(x, lambda _, cross: self._given.weights(cross).T)
 
     def power(self, x: Any) -> Tensor:

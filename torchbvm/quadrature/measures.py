@@ -8,10 +8,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from torchbvm.errors import ArgumentError
+from torchbvm.errors import ArgumentError, require_count
 from torchbvm.numerics.isolation import new_generator
 from torchbvm.numerics.sobol import fixed_points, random_shifts, sobol_points
-from torchbvm.quadrature.points import as_points, as_tensor
+from torchbvm.quadrature.points import MAX_COLUMNS, as_points, as_tensor
 
 STREAMS = 16
 
@@ -81,6 +81,7 @@ class Uniform(Smooth):
 
     def __init__(self, lower: Any, upper: Any) -> None:
         self.lower = torch.atleast_1d(as_tensor(lower, "lower"))
+        _require_few_columns(self.lower)
         self.upper = torch.atleast_1d(as_tensor(upper, "upper", self.lower.device))
         if (
             self.lower.dim() > 1
@@ -134,6 +135,7 @@ class Gaussian(Smooth):
 
     def __init__(self, mean: Any, covariance: Any) -> None:
         self.mean = torch.atleast_1d(as_tensor(mean, "mean"))
+        _require_few_columns(self.mean)
         matrix, size = as_tensor(covariance, "covariance", self.mean.device), len(self.mean)
         self.covariance = matrix.expand(size).diag() if matrix.shape in ((), (size,)) else matrix
         if self.mean.dim() > 1 or not size or self.covariance.shape != (size, size):
@@ -194,6 +196,7 @@ class Samples(Measure):
 
     def __init__(self, points: Any) -> None:
         points = as_points(points, "The samples")
+        _require_few_columns(points)
         if len(points) < STREAMS:
             raise ArgumentError(f"A measure needs at least {STREAMS} samples, not {len(points)}.")
         # Shuffled, so that any stretch of them is a fair sample.
@@ -217,3 +220,7 @@ def require_measure(measure: object) -> Measure:
     if not isinstance(measure, Measure):
         raise ArgumentError(f"Give a measure, such as quadrature.Uniform([0], [1]), not {measure!r:.80}.")
     return measure
+
+
+def _require_few_columns(points: Tensor) -> None:
+    require_count("The number of columns", points.shape[-1], 0, MAX_COLUMNS)

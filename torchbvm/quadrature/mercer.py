@@ -4,17 +4,18 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-import scipy.special
+import scipy
 import torch
 from torch import Tensor
 
 from torchbvm.errors import ArgumentError, require_count
 from torchbvm.model.covariance import PrivateKernel
+from torchbvm.numerics.batching import in_chunks
 from torchbvm.numerics.conditioning import EPSILON
 from torchbvm.numerics.isolation import autograd_available
 from torchbvm.numerics.sobol import fixed_points
 from torchbvm.quadrature.measures import Measure, Uniform, require_measure
-from torchbvm.quadrature.points import MAX_NODES, as_points
+from torchbvm.quadrature.points import as_points, require_few
 
 
 @dataclass(frozen=True)
@@ -30,15 +31,20 @@ class Mercer:
     def eigenfunctions(self, x: Any) -> Tensor:
         """(m, J), orthonormal under the measure."""
         points = as_points(x, "x", self._nodes.shape[1], self._nodes.device)
-        return self._kernel(points, self._nodes) @ self._coefficients
+
+        def some(points: Tensor) -> Tensor:
+            return self._kernel(points, self._nodes) @ self._coefficients
+
+        return in_chunks(some, points, entries=len(self._nodes), threads=False)
 
 
 @autograd_available()
 def mercer(kernel: Any, measure: Measure, terms: int = 10, nodes: int = 1024) -> Mercer:
     """The leading ``terms``, less any that are lost in rounding."""
     require_count("terms", terms, 1)
-    require_count("nodes", nodes, 2 * terms, MAX_NODES)
-    (points, roots), (fewer, their_roots) = (_rule(require_measure(measure), count) for count in (nodes, nodes // 2))
+    require_count("nodes", nodes, 2 * terms)
+    require_few(nodes, require_measure(measure).mean.device)
+    (points, roots), (fewer, their_roots) = (_rule(measure, count) for count in (nodes, nodes // 2))
     private = PrivateKernel(kernel, points)
     values, vectors = torch.linalg.eigh(private(points, points) * roots.outer(roots))
     if values[0] < -1e-8 * values[-1] or not values[-1] > 0:

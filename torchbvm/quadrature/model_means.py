@@ -1,6 +1,7 @@
 """The integrals of a whole model's covariance and mean function: in closed form, if it turns out to have one."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import gpytorch
@@ -22,40 +23,47 @@ class ModelMeans:
 
     def __init__(self, model: Any, measure: Measure, nodes: Tensor) -> None:
         self._model, self._prior, self._measure, self._nodes = model, ModelPrior(model), measure, nodes
-        # The first closed form is checked all over the measure. Later ones differ only in their parameters.
+        # The first match is checked all over the measure. Later ones differ only in their parameters.
         self._probes = torch.cat([measure.outskirts(_FIRST_PROBES), nodes])
 
     def computed(self) -> tuple[Embedding, Tensor]:
-        """The kernel means, and each stream's integral of the mean function."""
-        return self._closed_form() or (from_points(self._prior, self._measure.streams(), self._nodes), self._levels())
+        """The kernel means, and each stream's integral of the mean function.
 
-    def _levels(self) -> Tensor:
-        points = self._measure.streams()
-        return self._prior.mean(points.flatten(0, 1)).view(points.shape[:2]).mean(0)
-
-    def _closed_form(self) -> tuple[Embedding, Tensor] | None:
-        """If the model is one of its kernels after an affine map of the inputs."""
+        The model may turn out to be one of its kernels, and one of its means, after an affine map of the inputs. Those
+        may have a closed form, and cost far less than the whole model even if not.
+        """
         matrix, offset = self._affine_map()
-        measure, two = self._measure.mapped(matrix, offset), self._probes[:2] @ matrix + offset
+        blocks = [(x, x @ matrix + offset) for x in self._probes.tensor_split(1 + len(self._probes) // _BLOCK)]
         parts = list(self._model.children())
-
-        def matches(part: Any, own: Callable[[Tensor], Tensor]) -> bool:
-            return all(_same(dense(part(x @ matrix + offset)), own(x)) for x in self._probes.split(_BLOCK))
-
-        for kernel in (part for part in parts if isinstance(part, gpytorch.kernels.Kernel) and _takes(part, two)):
-            form = form_of(kernel, matrix.shape[1])
-            if not (measure and has_closed_form(form, measure) and matches(kernel, self._prior.joint)):
-                continue
-            found = embedding(form, self._prior, measure, self._nodes @ matrix + offset)
-            means = (part for part in parts if type(part) in _AFFINE_MEANS and _takes(part, two))
-            if not any(matches(mean, self._prior.mean) for mean in means):
-                return found, self._levels()
+        kernel = _first(
+            (part for part in parts if isinstance(part, gpytorch.kernels.Kernel)),
+            lambda part: all(_same(dense(part(moved[1:], moved)), self._prior.joint(x)[1:]) for x, moved in blocks),
+        )
+        mean = _first(
+            (part for part in parts if type(part) in _AFFINE_MEANS),
+            lambda part: all(_same(part(moved), self._prior.mean(x)) for x, moved in blocks),
+        )
+        if kernel and mean:
             self._probes = self._probes[:_LATER_PROBES]
-            return found, self._prior.mean(self._measure.mean[None])
-        return None
+
+        def levels(streams: Tensor) -> Tensor:
+            points = streams.flatten(0, 1)
+            return (mean(points @ matrix + offset) if mean else self._prior.mean(points)).view(len(streams), -1).mean(0)
+
+        def covariance(first: Tensor, second: Tensor) -> Tensor:
+            return dense(kernel(first, second))
+
+        measure, nodes = self._measure.mapped(matrix, offset), self._nodes @ matrix + offset
+        if kernel and measure and has_closed_form(form := form_of(kernel, nodes.shape[1]), measure):
+            level = levels(self._measure.mean[None, None] if mean else self._measure.streams())
+            return embedding(form, covariance, measure, nodes), level
+        streams = self._measure.streams()
+        if kernel:
+            return from_points(covariance, streams @ matrix + offset, nodes), levels(streams)
+        return from_points(self._prior, streams, self._nodes), levels(streams)
 
     def _affine_map(self) -> tuple[Tensor, Tensor]:
-        """BoTorch's input transform as x @ matrix + offset, if it is that. `_closed_form` finds out."""
+        """BoTorch's input transform as x @ matrix + offset, if it is that. `computed` finds out."""
         centre, steps = self._measure.mean, self._measure.covariance.diagonal().sqrt().clamp_min(1e-300)
         points = torch.cat([centre[None], centre + steps.diag()])
         moved = self._model.transform_inputs(points) if hasattr(self._model, "transform_inputs") else points
@@ -63,12 +71,12 @@ class ModelMeans:
         return matrix, moved[0] - centre @ matrix
 
 
-def _takes(module: Any, points: Tensor) -> bool:
-    try:
-        module(points)
-    except (RuntimeError, IndexError):  # it acts on features, not on the inputs
-        return False
-    return True
+def _first(parts: Iterable[Any], matches: Callable[[Any], bool]) -> Any:
+    for part in parts:
+        with contextlib.suppress(RuntimeError, IndexError):  # it acts on features, or on one set of points only
+            if matches(part):
+                return part
+    return None
 
 
 def _same(first: Tensor, second: Tensor) -> bool:

@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-import scipy.optimize
+import scipy
 import torch
 from torch import Tensor
 
@@ -28,7 +28,7 @@ def greedy_nodes(kernel: Any, measure: Measure, n: int, existing: Any = None, se
     require_count("n", n, 1)
     require_measure(measure)
     nodes = measure.mean[None][:0] if existing is None else as_nodes(existing, measure.dimension)
-    require_few(n + len(nodes))
+    require_few(n + len(nodes), nodes.device)
     pool = candidates(measure.to(nodes.device), nodes, n, seed)
     return pool[greedy_rows(PrivateKernel(kernel, pool), measure, nodes, pool, n)]
 

@@ -6,17 +6,16 @@ import torch
 from torch import Tensor
 
 from torchbvm.errors import ArgumentError, TooLargeError
+from torchbvm.numerics.conversion import as_numbers
+from torchbvm.numerics.free_memory import require_room
 
-MAX_NODES = 8192
+MAX_NODES, MAX_COLUMNS = 8192, 2500  # Sobol points of order 8 have no more columns
 
 
 def as_tensor(value: Any, name: str, device: torch.device | None = None) -> Tensor:
     """Finite, and a copy. By default a tensor stays on its device."""
     device = device or (value.device if isinstance(value, Tensor) else None)
-    try:
-        tensor = torch.as_tensor(value, dtype=torch.float64, device=device).detach().clone()
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise ArgumentError(f"{name} must be a tensor, an array or a list of numbers, not {value!r:.80}.") from error
+    tensor = as_numbers(value, name, device).detach().clone()
     if not tensor.isfinite().all():
         raise ArgumentError(f"There are NaN or infinite numbers in {name}. Drop or replace them.")
     return tensor
@@ -33,13 +32,15 @@ def as_points(value: Any, name: str, columns: int | None = None, device: torch.d
 
 def as_nodes(value: Any, columns: int | None = None) -> Tensor:
     nodes = as_points(value, "The nodes", columns)
-    require_few(len(nodes))
+    require_few(len(nodes), nodes.device)
     return nodes
 
 
-def require_few(count: int) -> None:
+def require_few(count: int, device: torch.device, matrices: int = 6) -> None:
+    """Of nodes, for a job that holds so many ``matrices`` of their pairs at once."""
     if count > MAX_NODES:
         raise TooLargeError(f"There are {count:,} nodes, and the limit is {MAX_NODES:,}. Use fewer.")
+    require_room(matrices * count**2, device, f"{count:,} nodes", "Use fewer.")
 
 
 def as_values(value: Any, name: str, count: int, device: torch.device) -> Tensor:

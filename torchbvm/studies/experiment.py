@@ -14,6 +14,7 @@ from torchbvm.model.other_data import same_inputs
 from torchbvm.model.problem import Problem
 from torchbvm.model.recorder import Unrecordable
 from torchbvm.model.truth import Truth, require_model_as_truth
+from torchbvm.model.variants import scaled_to, with_data, with_likelihood
 from torchbvm.numerics.likelihood import Likelihood
 from torchbvm.numerics.stacks import select
 from torchbvm.studies.data import Source, drawn, model_source
@@ -49,7 +50,7 @@ class Experiment:
         """One data set, as a user would have it."""
         problem, _, source, _ = self._template(size, index)
         columns = drawn(problem, source, [self.entropy(_TARGETS, size, index)])[0]
-        return self.problem.with_data(problem.live.model.train_inputs, problem.live.observations.as_targets(columns))
+        return with_data(self.problem, problem.live.model.train_inputs, problem.live.observations.as_targets(columns))
 
     def batch(self, size: int, indices: Sequence[int]) -> Batch:
         """Raises `Unrecordable` if they have to be taken one at a time."""
@@ -75,7 +76,7 @@ class Experiment:
         columns = drawn(problem, (lambda rows: select(law, rows)) if law else source, entropies, designs is None)
         likelihood = problem.restricted(Likelihood(moments, columns, columns.shape[-1], designs is None))
         averaged = replace(likelihood, columns=problem.restricted(law).columns()) if law else None
-        return Batch(problem.with_likelihood(likelihood, designs[0] if designs else None), averaged)
+        return Batch(with_likelihood(problem, likelihood, designs[0] if designs else None), averaged)
 
     def entropy(self, purpose: int, size: int, index: int) -> list[int]:
         return [self.seed, purpose, size, index]
@@ -88,12 +89,12 @@ class Experiment:
         inputs = select(self._designs(size, [index]), 0)
         if not same_inputs(self.design.own, inputs):
             require_model_as_truth(self.truth)
-        problem = self.problem.with_data(inputs)
+        problem = with_data(self.problem, inputs)
         truth = None if self.truth is None else Truth(self.truth, problem.live)
         source = model_source(problem.full_likelihood.moments, problem.live.parameters.current)
         source = (lambda _: truth.law()) if truth else source
         pilots = drawn(problem, source, (self.entropy(_SCALES, size, pilot) for pilot in range(_PILOTS)))
-        problem = problem.scaled_to(pilots.movedim(0, -1).flatten(2))
+        problem = scaled_to(problem, pilots.movedim(0, -1).flatten(2))
         return _Template(problem, truth, source, recorded_for_designs(problem.live, problem.scales.near_typical(2)))
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -16,6 +16,7 @@ from torchbvm.inference.cascade import posteriors
 from torchbvm.inference.information import Information, at_estimates, under_truth
 from torchbvm.inference.sandwich import adjusted
 from torchbvm.model.recorder import Unrecordable
+from torchbvm.model.variants import of_data_sets, with_likelihood
 from torchbvm.numerics.batching import how_many_fit
 from torchbvm.numerics.isolation import new_generator, next_seed
 from torchbvm.numerics.stacks import mapped, select
@@ -53,7 +54,7 @@ def _analysed(batch: Batch, method: Method | None, generator: torch.Generator, o
     problem, averaged = batch
     if len(problem.names) == 1:
         space, box = problem.scales.search_space, problem.priors.search_box
-        problem = problem.with_likelihood(tabulated(problem.natural_likelihood, space, box))
+        problem = with_likelihood(problem, tabulated(problem.natural_likelihood, space, box))
         averaged = averaged and tabulated(averaged, space, box)
     at_estimates(problem)  # for all at once; the groups below inherit it
     central = under_truth(problem, averaged) if averaged else None
@@ -62,7 +63,7 @@ def _analysed(batch: Batch, method: Method | None, generator: torch.Generator, o
     for *_, trial in posteriors(problem, method, generator, progress=False):
         rows, points = trial.run.data, trial.run.points
         truth = select(central, rows)
-        seen = assess(problem.select(rows), points, trial.converged, truth, next_seed(generator))
+        seen = assess(of_data_sets(problem, rows), points, trial.converged, truth, next_seed(generator))
         values = _read(seen, targets[rows])
         if truth:
             values |= _robust(seen, points, trial.converged, truth)

@@ -8,14 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchbvm.diagnostics.assessment import DEVIATION
+from torchbvm.diagnostics.tilting import DEVIATION
 from torchbvm.errors import ArgumentError, require_count
 from torchbvm.inference.mle import mle
 from torchbvm.inference.search import likelihood_optima
 from torchbvm.model.checks import check_memory, check_size
 from torchbvm.model.designs import Design, Rule, checked_sizes
+from torchbvm.model.layout import present
 from torchbvm.model.problem import Problem, as_problem
 from torchbvm.model.truth import Law, Truth, require_model_as_truth
+from torchbvm.model.variants import with_data
 from torchbvm.numerics.isolation import autograd_available
 from torchbvm.numerics.progress import progress_bar
 from torchbvm.numerics.stacks import mapped
@@ -56,12 +58,12 @@ def assumptions(
     problem.require_exact()
     radius = radius or math.sqrt(len(problem.names) + DEVIATION)
     layout = Design.of(problem, design)
-    own = problem.present.shape[1] if design is None else layout.rows
+    own = present(problem).shape[1] if design is None else layout.rows
     sizes = tuple(sorted({max(2, own // 4), max(2, own // 2), own} if sizes is None else checked_sizes(sizes)))
     if design is None and sizes[-1] > own:
         raise ArgumentError(f'The model has only {own} observations. For more, give design="uniform" or "expanding".')
     if design is None:
-        check_memory(len(problem.present), sizes[-1], 3 * len(problem.names), 0, problem.device)
+        check_memory(len(present(problem)), sizes[-1], 3 * len(problem.names), 0, problem.device)
     else:
         require_model_as_truth(truth)
         check_size(problem.live.model, 3 * len(problem.names), problem.device, sizes[-1])
@@ -98,15 +100,15 @@ def _settings(problem: Problem, truth: Any, layout: Design, sizes: Iterable[int]
             law = Law(mean[..., None].expand_as(full.columns), covariance)
         else:
             law = Truth(truth, each.live).law()
-        seen = Observed(each.natural_likelihood, each.restricted(law), each.present)
+        seen = Observed(each.natural_likelihood, each.restricted(law), present(each))
         return seen, Observed(full, law, each.live.observations.present)
 
     own = None if layout.rule else observed(problem)
     for size in sizes:
         if own is None:
-            seen, whole = observed(problem.with_data(layout.inputs(size, [seed, size])))
+            seen, whole = observed(with_data(problem, layout.inputs(size, [seed, size])))
         else:
-            seen, whole = (each.thinned(size / problem.present.shape[1], seed) for each in own)
+            seen, whole = (each.thinned(size / present(problem).shape[1], seed) for each in own)
         yield Setting.of(problem, seen, whole, starts, search_widely=truth is not None)
 
 

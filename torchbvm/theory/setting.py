@@ -11,6 +11,7 @@ from torchbvm.inference.mle import Estimates, finish
 from torchbvm.inference.search import Search, climb
 from torchbvm.model.problem import Problem
 from torchbvm.model.truth import Law
+from torchbvm.model.variants import with_likelihood
 from torchbvm.numerics.gaussian import Moments
 from torchbvm.numerics.isolation import new_generator
 from torchbvm.numerics.likelihood import Likelihood
@@ -54,7 +55,7 @@ class Setting(NamedTuple):
         """``starts`` (K, p) are maxima for the real data in natural units, the estimate first."""
         like = seen.likelihood
         averaged = replace(like, columns=seen.truth.columns())
-        problem = problem.with_likelihood(replace(like, columns=seen.truth.mean.expand_as(like.columns)))
+        problem = with_likelihood(problem, replace(like, columns=seen.truth.mean.expand_as(like.columns)))
         search = Search(problem, averaged, starts[0])
         known = search.optima() if search_widely else None
         optima = climb(search.objective, search.space.from_natural(starts)[None], search.region, known)
