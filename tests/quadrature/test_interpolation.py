@@ -234,3 +234,10 @@ def test_the_fourth_derivative_of_a_matern_kernel_at_zero():
 def test_bad_observations(kernel, observations, message):
     with pytest.raises(bvm.ArgumentError, match=message):
         bq.condition(kernel(), observations())
+
+
+@pytest.mark.parametrize("nu", [4.2, 4.5, 7.0])
+def test_the_fourth_derivative_of_a_barely_smooth_kernel_has_its_prior_variance_far_from_the_data(nu):
+    kernel = kernels.ProductMaternKernel(nu).double().initialize(lengthscale=torch.tensor(1.0, dtype=F64))
+    found = bq.condition(kernel, [(bq.Value([0.0]), [1.0])]).predict(bq.Derivative([50.0], 4))
+    assert found.variance.item() == pytest.approx(105 * nu**4 * math.gamma(nu - 4) / math.gamma(nu), rel=1e-9)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from torchbvm.errors import ArgumentError
 from torchbvm.kernels.parts import column_pairs, polynomial, product
-from torchbvm.numerics.gamma_rule import gamma_nodes, gamma_weights
+from torchbvm.numerics.gamma_rule import gamma_log_weights, gamma_nodes
 
 ROUGHEST, SMOOTHEST = 0.25, 25.0
 _FIRST_KNOT, _SPACING, _KNOTS = -45.0, 0.025, 2000  # in the logarithm of the distance
@@ -103,7 +103,7 @@ def _quintics(nu: Tensor) -> Tensor:
     nodes = gamma_nodes(float(nu.min()), float(nu.max()), nu.device)
     knots = _FIRST_KNOT + _SPACING * torch.arange(_KNOTS + 1, dtype=torch.float64, device=nu.device)
     exponents = (0.25 * (2 * knots - nodes[:, None]).exp()).clamp_max(600)
-    weights, terms = gamma_weights(nodes, nu), (-exponents).exp()
+    weights, terms = gamma_log_weights(nodes, nu).exp(), (-exponents).exp()
     factors = 1, -2 * _SPACING * exponents, 4 * _SPACING**2 * exponents * (exponents - 1)
     value, slope, bend = (weights @ (terms * factor) for factor in factors)
     start = value[..., :-1], slope[..., :-1], bend[..., :-1] / 2
@@ -114,7 +114,7 @@ def _quintics(nu: Tensor) -> Tensor:
 def _interpolated(pieces: Tensor, u: Tensor) -> Tensor:
     position = ((u.clamp_min(math.exp(_FIRST_KNOT)).log() - _FIRST_KNOT) / _SPACING).clamp(0, _KNOTS)
     index = position.detach().nan_to_num(0.0).long().clamp_max(_KNOTS - 1)
-    fraction, value = position - index, torch.zeros_like(position)
-    for row in reversed(pieces.split(1, -2)):
-        value = value * fraction + row.expand(*index.shape[:-1], -1).gather(-1, index)
+    fraction, value, flat = position - index, torch.zeros_like(position), index.flatten(-2)
+    for row in reversed(pieces.unbind(-2)):
+        value = row.expand(*flat.shape[:-1], -1).gather(-1, flat).view_as(index).addcmul(value, fraction)
     return value.where(u > 0, 1.0)

@@ -15,6 +15,6 @@ def gamma_nodes(least: float, greatest: float, device: torch.device) -> Tensor:
     return torch.arange(first, last + 0.1, min(0.22, 0.55 / math.sqrt(greatest)), dtype=torch.float64, device=device)
 
 
-def gamma_weights(nodes: Tensor, shape: Tensor | float) -> Tensor:
-    """(..., J), summing to one, for shapes (..., 1)."""
-    return (shape * nodes - nodes.exp()).softmax(-1)
+def gamma_log_weights(nodes: Tensor, shape: Tensor | float) -> Tensor:
+    """(..., J), for shapes (..., 1)."""
+    return (shape * nodes - nodes.exp()).log_softmax(-1)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchbvm.errors import ArgumentError
 from torchbvm.kernels.matern import half_integer_coefficients
 from torchbvm.numerics.batching import in_chunks
-from torchbvm.numerics.gamma_rule import gamma_nodes, gamma_weights
+from torchbvm.numerics.gamma_rule import gamma_log_weights, gamma_nodes
 from torchbvm.quadrature.measures import Smooth, Uniform
 
 type Moment = Callable[[Tensor, int], Tensor]  # the integral from 0 to u of a correlation times a power of u
@@ -78,7 +78,7 @@ class Radial(Factor):
             for offset, order in zip(offsets.unbind(-1), orders, strict=True):
                 if order:
                     value *= torch.special.hermite_polynomial_he((roots * offset).clamp_(-_FAR, _FAR), order)
-            return sign * torch.tensordot(weights * sharpness ** (sum(orders) / 2), value, 1)
+            return sign * torch.tensordot(weights, value, 1)
 
         return in_chunks(some, first, entries=len(weights) * len(second))
 
@@ -100,13 +100,15 @@ class Radial(Factor):
         ).sum(0)
 
     def _mixture(self, power: float, device: torch.device) -> tuple[Tensor, Tensor]:
-        """The sharpnesses (J,) and their weights, for averaging this power of the sharpness."""
+        """The sharpnesses (J,) and their weights, times this power of the sharpness, which alone could overflow."""
         if self.shape == math.inf:
             return (torch.ones(1, dtype=torch.float64, device=device),) * 2
         least, greatest = (self.shape - power, self.shape) if self.matern else (self.shape, self.shape + power)
         nodes = gamma_nodes(least, greatest, device)
         log_sharpness = (nodes - math.log(self.shape)) * (-1 if self.matern else 1)
-        return log_sharpness.clamp(-250, 250).exp(), gamma_weights(nodes, self.shape)
+        return log_sharpness.clamp(-250, 250).exp(), (
+            gamma_log_weights(nodes, self.shape) + power * log_sharpness
+        ).exp()
 
 
 @dataclass(frozen=True)
