@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import torchbvm
 from torchbvm.diagnostics import symptoms, wording
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -32,3 +33,18 @@ def test_every_finding_is_in_the_manual():
     codes = {wording._CODES.get(name, name) for name in names}
     findings = (ROOT / "docs" / "report.md").read_text("utf-8").partition("## Findings")[2].partition("\n## ")[0]
     assert set(re.findall(r"^\| `(\w+)` \|", findings, re.MULTILINE)) == codes != set()
+
+
+def test_the_reference_has_every_public_name():
+    listed = set(re.findall(r"^::: (\S+)$", (ROOT / "docs" / "api.md").read_text("utf-8"), re.MULTILINE))
+    for package in [torchbvm, *filter(inspect.ismodule, (getattr(torchbvm, name) for name in torchbvm.__all__))]:
+        assert package.__name__ in listed
+        for name in package.__all__:
+            # mkdocstrings takes such a function for the module of the same name, and leaves it out.
+            if getattr(getattr(package, name), "__module__", None) == f"{package.__name__}.{name}":
+                assert f"{package.__name__}.{name}.{name}" in listed
+
+
+def test_the_readme_links_to_every_page():
+    linked = set(re.findall(r"\(docs/([\w-]+\.md)", PAGES[0].read_text("utf-8")))
+    assert linked >= {page.name for page in PAGES[1:]} - {"index.md", "api.md"}
