@@ -212,3 +212,16 @@ def test_like_terms_keep_the_roles_that_the_user_gave_them(long_first, told_by):
     fit = bvm.mle(PlainGP(x, y, kernels.AdditiveKernel(*terms), means.ZeroMean()))
     first, second = (term.base_kernel.lengthscale.item() for term in fit.to_model().covar_module.kernels)
     assert first > 4 * second if long_first else second > 4 * first
+
+
+def test_of_two_like_terms_each_takes_the_role_that_its_prior_names():
+    x = torch.linspace(0, 10, 150, dtype=F64)
+    y = 3 * (0.7 * x).sin() + 0.5 * (9 * x).sin() + 0.1 * published.normals(150)
+    for lengths in ((3.0, 0.2), (0.2, 3.0)):
+        model = PlainGP(x, y, scaled(kernels.RBFKernel()) + scaled(kernels.RBFKernel()), means.ZeroMean()).double()
+        names = [f"covar_module.kernels.{i}.base_kernel.lengthscale" for i in (0, 1)]
+        prior = {
+            name: torch.distributions.LogNormal(math.log(each), 0.4) for name, each in zip(names, lengths, strict=True)
+        }
+        fit = bvm.mle(bvm.Problem(model, prior=prior))
+        assert (fit.natural[[2, 4]] / fit.natural.new_tensor(lengths)).log().abs().max() < 0.7

@@ -11,6 +11,7 @@ import torchbvm as bvm
 from tests.model.more_models import plain
 from tests.model.oracles import assert_near, built, differences, fingerprint, wobble
 from tests.zoo import F64, ZOO, PlainGP, reference_loglik, scaled
+from torchbvm.model import checks
 
 
 def value(model, **options):
@@ -182,3 +183,10 @@ def test_the_multitask_tutorial_model_has_two_flat_directions():
     fisher = problem.natural_likelihood.curvatures(problem.to_natural(problem.theta)[None]).fisher[0]
     scale = fisher.diagonal().rsqrt()
     assert torch.linalg.matrix_rank(fisher * scale.outer(scale), rtol=1e-11) == len(fisher) - 2
+
+
+def test_a_linear_kernel_takes_more_columns_than_their_differences_would_allow(monkeypatch):
+    monkeypatch.setattr(checks, "free_memory", lambda device: 10**7)
+    model = PlainGP(torch.randn(30, 5000, dtype=F64) / 70, torch.randn(30, dtype=F64), kernels.LinearKernel()).double()
+    problem = bvm.Problem(model)
+    assert problem.log_likelihood(problem.theta).item() == pytest.approx(reference_loglik(model), rel=1e-10)

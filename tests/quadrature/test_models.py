@@ -162,3 +162,10 @@ def test_a_posterior_is_the_mixture_of_its_models(likelihood):
 def test_refusals(make, options, message):
     with pytest.raises(bvm.Error, match=message):
         bq.integrate(make(), BOX, **options)
+
+
+def test_a_measure_beyond_the_data_is_pointed_out():
+    model = PlainGP(torch.linspace(0, 1, 12, dtype=F64), Y[:, 0] / 100, scaled(kernels.RBFKernel())).double()
+    assert not bq.integrate(model, bq.Uniform([0], [1.1])).notes
+    (note,) = bq.integrate(model, bq.Uniform([0], [4.4])).notes
+    assert note.startswith("75% of the measure lies beyond")

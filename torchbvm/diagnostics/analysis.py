@@ -3,17 +3,16 @@
 import math
 from typing import Any
 
-from torchbvm.diagnostics.assessment import assess
+from torchbvm.diagnostics.assessment import Assessment, assess
 from torchbvm.diagnostics.findings import VERDICTS
 from torchbvm.diagnostics.model_check import ModelCheck
 from torchbvm.diagnostics.report import Report, Row
 from torchbvm.diagnostics.tilting import DEVIATION
-from torchbvm.diagnostics.wald import Wald
 from torchbvm.diagnostics.widening import widening
 from torchbvm.diagnostics.wording import findings, too_few_neighbors
 from torchbvm.errors import ArgumentError, require_count
 from torchbvm.inference.doubling import shift_from
-from torchbvm.inference.information import Information, beside_estimate
+from torchbvm.inference.information import beside_estimate
 from torchbvm.inference.mle import MLE
 from torchbvm.inference.posterior import Posterior, given_or_computed, problem_of
 from torchbvm.model.caveats import caveats
@@ -51,7 +50,7 @@ def diagnose(
     doubts = [] if shift is None else list(too_few_neighbors(shift, seen.information))
     return Report(
         VERDICTS[max([int(seen.severity), *(VERDICTS.index(doubt.verdict) for doubt in doubts)])],
-        _rows(estimate, seen.information, seen.wald, result),
+        _rows(estimate, seen, result),
         (*doubts, *findings(seen, result)),
         tuple(caveats(problem)),
         estimate,
@@ -66,11 +65,11 @@ def diagnose(
     )
 
 
-def _rows(estimate: MLE, curvature: Information, wald: Wald, result: Posterior) -> tuple[Row, ...]:
-    problem, coordinates, errors = result.problem, result.problem.coordinates, curvature.standard_error
+def _rows(estimate: MLE, seen: Assessment, result: Posterior) -> tuple[Row, ...]:
+    problem, coordinates, wald, errors = result.problem, result.problem.coordinates, seen.wald, seen.wald.standard_error
     natural_errors = errors / coordinates.log_slope(estimate.natural).exp()
     wald_ends = coordinates.interval_to_natural(*wald.ends).T.tolist()
-    posterior_ends = coordinates.interval_to_natural(*wald.posterior_ends).T.tolist()
+    posterior_ends = coordinates.interval_to_natural(*seen.credible).T.tolist()
     rows = []
     for i, (name, prior) in enumerate(zip(problem.names, problem.priors.descriptions(), strict=True)):
         has_error = bool(errors[i].isfinite())

@@ -13,6 +13,7 @@ from torchbvm.diagnostics.surface import Surface
 from torchbvm.diagnostics.symptoms import Examination, Symptom
 from torchbvm.diagnostics.tilting import DEVIATION, mgf_gap
 from torchbvm.diagnostics.wald import Wald
+from torchbvm.inference.edges import credible_interval
 from torchbvm.inference.information import Information, at_estimates, at_maxima
 from torchbvm.inference.mle import Estimates, at_least_as_good, estimates
 from torchbvm.model.problem import Problem
@@ -25,6 +26,7 @@ class Assessment(NamedTuple):
     estimates: Estimates
     information: Information  # at the estimates
     wald: Wald
+    credible: Tensor  # (D, 2, p): the 95% intervals to quote from the posteriors
     misfit: Misfit
     symptoms: dict[str, Symptom]
     severity: Tensor  # (D,): the verdict's place in `VERDICTS`
@@ -49,7 +51,8 @@ def assess(
     severity = torch.stack([symptom.severity for symptom in symptoms.values()]).amax(0)
     surface, curvature = Surface.of(problem), under_truth or information
     statistics = _statistics(points, surface, found, curvature, deviation, seed) if converged else {}
-    return Assessment(found, information, wald, misfit, symptoms, severity, statistics)
+    credible = credible_interval(problem, points, 0.95)
+    return Assessment(found, information, wald, credible, misfit, symptoms, severity, statistics)
 
 
 def _statistics(

@@ -29,7 +29,7 @@ class Row(NamedTuple):
     estimate: float
     standard_error: float | None
     wald_interval: tuple[float, float] | None  # 95%, symmetric in the coordinates
-    posterior_interval: tuple[float, float] | None  # 95%, with equal tails
+    posterior_interval: tuple[float, float] | None  # 95%: with equal tails, or wider beside an edge of a default box
     wald_mass: float | None  # the posterior probability of the Wald interval
     wald_mass_error: float | None
     prior: str

@@ -15,11 +15,12 @@ from torchbvm.diagnostics.findings import (
 from torchbvm.diagnostics.model_check import LEVEL, Misfit
 from torchbvm.diagnostics.peaks import has_separate_peaks
 from torchbvm.diagnostics.wald import HALF_WIDTH, Wald
+from torchbvm.inference.edges import crowded_edges
 from torchbvm.inference.information import Information
 from torchbvm.inference.mle import Estimates
 from torchbvm.model.problem import Problem
 from torchbvm.numerics.stacks import pick
-from torchbvm.numerics.weighted import WeightedPoints, weighted_mean
+from torchbvm.numerics.weighted import WeightedPoints, standardised_columns
 
 _MARGINAL, _UNRELIABLE, _UNDETERMINED = 1, 2, 3  # places in `VERDICTS`
 
@@ -27,7 +28,6 @@ _USUAL_ERROR = 0.01  # in a mass, from a thousand effective draws
 _UNRESOLVED_MASS = 0.03  # an error in the mass beyond which the thresholds cannot be told apart
 _NOT_REJECTED = HALF_WIDTH**2 / 2  # by a likelihood-ratio test at 5%
 _RIVAL = 3.0  # a likelihood ratio of 20
-_EDGE_SHARE = 0.02  # of the posterior's variance
 _PRIOR_SHIFT, _PRIOR_SHARE = 0.5, 0.3  # in standard deviations, and of the posterior's precision
 _CLIPPED_RESPONSE = 0.79  # how strongly a normal variance responds once clipped to its 95% interval
 
@@ -58,7 +58,8 @@ class Examination:
         found = [*self._computation(converged), *self._boundary(), *self._flat(), *self._unbounded()]
         found += [*self._modes(converged), *self._impossible()]
         if converged:
-            found += [*self._box_edge(), *self._misses(), *self._too_wide(), *self._prior()]
+            found.append(("box_edge", _symptom(crowded_edges(self._problem, self._points).any(1), _MARGINAL)))
+            found += [*self._misses(), *self._too_wide(), *self._prior()]
             # No number of draws would change "unreliable".
             open_question = torch.stack([symptom.severity for _, symptom in found]).amax(0) != _UNRELIABLE
             found.append(("mass_unresolved", _symptom(self._unresolved() & open_question[:, None], _UNDETERMINED)))
@@ -128,20 +129,6 @@ class Examination:
         width = self._wald.relative_width
         yield "wald_too_wide", _symptom(width > TRUSTWORTHY_WIDTH, _MARGINAL + (width > MARGINAL_WIDTH).any(1), width)
 
-    def _box_edge(self) -> Found:
-        """Moving an edge matters if the strip beside it holds a share of the variance."""
-        # In logarithms, whatever the coordinates: a positive parameter's zero is not an edge that could be moved.
-        space, points = self._problem.scales.search_space, self._points
-        natural = self._problem.to_natural(points.points).where(
-            points.weights[0, ..., None] > 0, self._summits.natural[:, None]
-        )
-        x, (lower, upper) = map(space.from_natural, (natural, self._priors.support))
-        strip = (0.05 * (upper - lower)).minimum(0.25 * _standardised(x, points.weights[0])[1])
-        near = ((x - lower).abs() < strip) | ((x - upper).abs() < strip)
-        squares = _standardised(points.points, points.weights[0])[0].square()
-        share, error = points.estimate(points.averages(squares.clamp_min(1).where(near, 0.0)))
-        yield "box_edge", _symptom(share - error > _EDGE_SHARE, _MARGINAL)
-
     def _prior(self) -> Found:
         """How each mean and variance responds when the prior is raised to a power: by their covariance with its log."""
         if self._priors.flat.all() and self._priors.normalised:
@@ -150,7 +137,7 @@ class Examination:
         log_prior = self._problem.log_prior(points.points).nan_to_num(0, 0, 0)[..., None]
         log_prior = log_prior - points.averages(log_prior)[0, :, None]
         # Clipped to the interval that is reported. Tails beyond it would dominate the variance, and are noisy.
-        z = _standardised(points.points.clamp(ends[:, :1], ends[:, 1:]), points.weights[0])[0]
+        z = standardised_columns(points.points.clamp(ends[:, :1], ends[:, 1:]), points.weights[0])[0]
         (shift, shift_error), (share, share_error) = (
             points.estimate(points.averages(log_prior * values) - points.averages(log_prior) * points.averages(values))
             for values in (z, -z.square() / _CLIPPED_RESPONSE)
@@ -170,10 +157,3 @@ def _misspecified(truth: Information) -> Found:
     yield "truth_on_boundary", _symptom(truth.at_boundary, _MARGINAL)
     coverage = predicted_coverage(truth)
     yield "misspecified", _symptom(coverage < TRUSTWORTHY_MASS, _MARGINAL + (coverage < MARGINAL_MASS).any(1), coverage)
-
-
-def _standardised(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """Values (D, N, p) with zero mean and unit variance, and their standard deviations (D, 1, p)."""
-    centred = values - weighted_mean(values, weights)[:, None]
-    spread = weighted_mean(centred.square(), weights).sqrt()[:, None]
-    return centred / spread, spread

@@ -110,7 +110,7 @@ def _words(name: str, symptom: Symptom, seen: Assessment, result: Posterior) -> 
             side = name.removeprefix("unbounded_")
             return (
                 f"The data do not bound {{}} from {side}: that end of the range fits nearly as well as the estimate.",
-                f"Trust only the other end of the interval. Collect more data, or {_GIVE_PRIOR}."
+                f"torchbvm.profile gives the other end without any prior. Collect more data, or {_GIVE_PRIOR}."
                 if problem.priors.default[chosen].any()
                 else "That end of the posterior interval comes from the prior. Collect more data to do without it.",
             )

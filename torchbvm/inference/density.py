@@ -49,3 +49,17 @@ class PosteriorDensity:
         above, below = (values[1:] - values[0]).nan_to_num(0.0, 0.0, 0.0).T.chunk(2, -1)
         curvature = ((above + below) / -nudge.square()).clamp_min(0).diag_embed()
         return Slope(values[0], (above - below) / (2 * nudge), curvature)
+
+    def prior_moments(self, point: Tensor) -> tuple[Tensor, Tensor]:
+        """Each coordinate's mean and standard deviation under the prior, the others staying at ``point`` (D, 1, p)."""
+        rungs = torch.linspace(-8, 8, 65, dtype=point.dtype, device=point.device)[:, None]
+        centre, scale, moved = point, self.step, torch.ones_like(self.step).diag().bool()
+        for _ in range(12):  # each ladder is placed by the one before, until it resolves the prior
+            ladder = centre + 0.2 * scale * rungs.sinh()
+            log_prior = self.log_prior(torch.where(moved, ladder[:, :, None], point[:, None]))
+            weights = (log_prior + rungs.cosh().log()).softmax(1).nan_to_num(1 / len(rungs))
+            centre = (weights * ladder).sum(1, keepdim=True)
+            scale = (weights * (ladder - centre).square()).sum(1, keepdim=True).sqrt().maximum(0.1 * scale)
+            if weights.max() < 0.3:
+                break
+        return centre, scale

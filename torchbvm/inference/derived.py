@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchbvm.errors import ArgumentError, require_level
+from torchbvm.inference.edges import credible_interval
 from torchbvm.inference.information import information
 from torchbvm.inference.posterior import given_or_computed, problem_of
 from torchbvm.inference.sandwich import adjusted, regular_sandwich
@@ -28,12 +29,10 @@ class Derived:
     level: float
     estimate: Tensor  # at the MLE
     standard_error: Tensor  # by the delta method; infinite if it rests on a parameter that has none
-    wald_interval: (
-        Tensor  # symmetric in the logarithm, if it and its parameters are positive and the coordinates are "log"
-    )
+    wald_interval: Tensor  # in "log" coordinates, symmetric in the logarithm if it and its parameters are positive
     posterior_mean: Tensor
     mcse: Tensor
-    posterior_interval: Tensor  # with equal tails
+    posterior_interval: Tensor  # with equal tails, or wider; see `credible_interval`
     wald_mass: Tensor  # the posterior probability of the Wald interval
 
     def __repr__(self) -> str:
@@ -78,8 +77,8 @@ def derived(
     error = error.where(found.standard_error[used].isfinite().all(), math.inf)
 
     result = given_or_computed(problem, given, method, seed, progress)
-    points = (adjusted(result.points, central) if central else result.points).without_empty_points()
-    points = replace(points, points=_values(function, problem, points.points)[:, None])
+    draws = (adjusted(result.points, central) if central else result.points).without_empty_points()
+    points = replace(draws, points=_values(function, problem, draws.points)[:, None])
     if points.points.isnan().any():
         raise ArgumentError("The function gives NaN in part of the posterior. Make it defined wherever the prior is.")
     if not used.any() and (points.points != estimate).any():  # flat at the estimate, as a threshold is
@@ -89,7 +88,7 @@ def derived(
     in_logs = problem.coordinates.base == "log" and positive
     ends = estimate * (reach / estimate).exp() if in_logs and error.isfinite() else estimate + reach
     mass = points.probability_between(*ends[:, None]).value[0].where(error.isfinite(), math.nan)
-    central_interval = points.quantile(ends.new_tensor([1 - level, 1 + level]) / 2)[:, 0]
+    central_interval = credible_interval(problem, draws[None], level, points.points[None])[0, :, 0]
     from_posterior = (*(part[0] for part in points.estimate(points.means)), central_interval, mass)
     return Derived(
         level, estimate, error, ends, *(part * (1 if result.converged else math.nan) for part in from_posterior)

@@ -131,8 +131,9 @@ def _one_for_each_height(search: Search, optima: Maxima) -> Maxima:
     problem = search.problem
     log_prior = problem.log_prior(problem.from_natural(search.space.to_natural(optima.x)))
     distance = ((optima.x - search.current) / search.region.scale).norm(dim=-1)
-    preference = (log_prior - 1e-6 * distance).where(optima.converged, -math.inf).nan_to_num()
     level = (-optima.value.diff(prepend=optima.value[:, :1]) > _SAME_HEIGHT).cumsum(1)
+    # The highest is climbed further, so it need not have converged.
+    preference = (log_prior - 1e-6 * distance).where(optima.converged | (level == 0), -math.inf).nan_to_num()
     favourite = preference[:, None].where(level[:, None] == level[..., None], -math.inf).argmax(2)
     kept = optima.value.isfinite() & (favourite == torch.arange(level.shape[1], device=level.device))
     return pick(optima.only(kept), to_front(kept))

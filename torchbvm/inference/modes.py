@@ -3,7 +3,6 @@
 import math
 
 import torch
-from torch import Tensor
 
 from torchbvm.errors import ModelError
 from torchbvm.inference.density import PosteriorDensity
@@ -26,7 +25,7 @@ def landmarks(problem: Problem) -> Landmarks:
     density = PosteriorDensity(problem)
     optima = likelihood_optima(problem)
     starts = density.space.from_natural(problem.scales.search_space.to_natural(optima.x))
-    centre, scale = _prior_moments(density, starts[:, :1])
+    centre, scale = density.prior_moments(starts[:, :1])
     # The prior may favour a region that has no maximum of the likelihood.
     starts = joined(starts.clamp(centre - 3 * scale, centre + 3 * scale), starts[:, :1], centre)
     wanted = torch.nn.functional.pad(optima.value.isfinite(), (0, 2), value=True)
@@ -47,18 +46,3 @@ def landmarks(problem: Problem) -> Landmarks:
     known = Landmarks(peaks, ridges(density, peaks.only(heavy), centre, scale, followed), centre, scale)
     typical = density.space.from_natural(problem.scales.typical.clamp(*problem.priors.search_box))
     return with_plateaus(density, known, followed, typical)
-
-
-def _prior_moments(density: PosteriorDensity, point: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean and standard deviation of each coordinate under the prior, the others staying at ``point`` (D, 1, p)."""
-    rungs = torch.linspace(-8, 8, 65, dtype=point.dtype, device=point.device)[:, None]
-    centre, scale, moved = point, density.step, torch.ones_like(density.step).diag().bool()
-    for _ in range(12):  # each ladder is placed by the one before, until it resolves the prior
-        ladder = centre + 0.2 * scale * rungs.sinh()
-        log_prior = density.log_prior(torch.where(moved, ladder[:, :, None], point[:, None]))
-        weights = (log_prior + rungs.cosh().log()).softmax(1).nan_to_num(1 / len(rungs))
-        centre = (weights * ladder).sum(1, keepdim=True)
-        scale = (weights * (ladder - centre).square()).sum(1, keepdim=True).sqrt().maximum(0.1 * scale)
-        if weights.max() < 0.3:
-            break
-    return centre, scale

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchbvm.errors import ModelError
+from torchbvm.inference.density import PosteriorDensity
 from torchbvm.inference.memory import remembered
 from torchbvm.model.problem import Problem
 from torchbvm.numerics.likelihood import Likelihood
@@ -15,6 +16,7 @@ from torchbvm.numerics.stacks import joined, pick, to_front
 ROUGHLY = 1e-3  # in log likelihood
 _SAME_PEAK = 3.0  # squared standard errors
 _WORTH_KNOWING = 8.0  # how far below the best a new optimum may lie and still prompt more starts
+_SURPRISING = 3.0  # standard deviations of a prior
 _ROUNDS = 4
 _KEPT = 16
 
@@ -28,7 +30,7 @@ class Search:
         self.likelihood = likelihood.composed(self.space.to_natural)
         lower, upper = self.space.from_natural(problem.priors.search_box)
         self.region = Region(lower, upper, problem.scales.step.minimum(0.5 * (upper - lower)))
-        self.current = self._inside(problem.live.parameters.current if near is None else near)
+        self.current = self.inside(problem.live.parameters.current if near is None else near)
 
     def select(self, rows: Tensor) -> "Search":
         """Of these data sets only."""
@@ -86,23 +88,35 @@ class Search:
     def starts(self, count: int) -> tuple[Tensor, Tensor]:
         """Four points (4, p) that are always worth a climb, and others (count, p) spread over the plausible ranges."""
         scales = self.problem.scales
-        spread = self._inside(scales.starts(count))
+        spread = self.inside(scales.starts(count))
         # The user's values, typical ones, and the two usual rivals: wiggly without noise, and nothing but noise.
-        return torch.stack([self.current, self._inside(scales.typical), spread.amin(0), spread.amax(0)]), spread
+        return torch.stack([self.current, self.inside(scales.typical), spread.amin(0), spread.amax(0)]), spread
 
     def _of(self, likelihood: Likelihood) -> "Search":
         other = copy.copy(self)
         other.likelihood = likelihood
         return other
 
-    def _inside(self, natural: Tensor) -> Tensor:
+    def inside(self, natural: Tensor) -> Tensor:
         return self.space.from_natural(natural.clamp(*self.problem.priors.search_box))
 
 
 @remembered
 def likelihood_optima(problem: Problem) -> Maxima:
     """Those of the problem's own data, which both the estimate and the posterior start from."""
-    return Search(problem, problem.natural_likelihood).optima()
+    search = Search(problem, problem.natural_likelihood)
+    found = search.optima()
+    if problem.priors.flat.all():
+        return found
+    # A maximum that the prior all but rules out may have like terms in swapped roles, and a twin that it favours.
+    density = PosteriorDensity(problem)
+    best = density.space.from_natural(search.space.to_natural(found.x[:, :1]))
+    centre, scale = density.prior_moments(best)
+    surprising = (((best - centre).abs() > _SURPRISING * scale) & ~problem.priors.flat).any(2)
+    if not surprising.any():
+        return found
+    start = search.inside(density.space.to_natural(centre.where(~problem.priors.flat, best)))
+    return climb(search.objective, start, search.region, found, surprising)
 
 
 def climb(

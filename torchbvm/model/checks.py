@@ -5,6 +5,7 @@ from typing import Any
 
 import gpytorch
 import torch
+from gpytorch import kernels
 from gpytorch.likelihoods.gaussian_likelihood import _GaussianLikelihoodBase
 from gpytorch.likelihoods.multitask_gaussian_likelihood import _MultitaskGaussianLikelihoodBase
 
@@ -12,6 +13,7 @@ from torchbvm.errors import ModelError, TooLargeError
 from torchbvm.numerics.free_memory import free_memory
 
 MAX_PARAMETERS = 500
+_WITHOUT_DIFFERENCES = (kernels.LinearKernel, kernels.ConstantKernel, kernels.ScaleKernel, kernels.AdditiveKernel)
 
 
 def check_model(model: Any) -> None:
@@ -59,9 +61,10 @@ def check_size(model: Any, parameters: int, device: torch.device, rows: int | No
     shape = model.train_targets.shape
     rows = rows or model.train_inputs[0].shape[-2]
     size = rows * (shape[-1] if isinstance(model.likelihood, _MultitaskGaussianLikelihoodBase) else 1)
-    batches = [module.batch_shape for module in model.modules() if isinstance(module, gpytorch.kernels.Kernel)]
-    blocks = max(map(math.prod, [model.train_inputs[0].shape[:-2], *batches]))
-    check_memory(blocks, size, parameters, model.train_inputs[0].shape[-1], device)
+    parts = [module for module in model.modules() if isinstance(module, kernels.Kernel)]
+    blocks = max(map(math.prod, [model.train_inputs[0].shape[:-2], *(part.batch_shape for part in parts)]))
+    columns = 0 if all(type(part) in _WITHOUT_DIFFERENCES for part in parts) else model.train_inputs[0].shape[-1]
+    check_memory(blocks, size, parameters, columns, device)
 
 
 def check_memory(blocks: int, size: int, parameters: int, columns: int, device: torch.device) -> None:

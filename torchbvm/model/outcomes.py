@@ -38,8 +38,10 @@ class Outcomes:
         """The values in the model's units, and the logarithm of the slope at each."""
         if self.transform is None:
             return y, torch.zeros_like(y)
-        values, pull_back = torch.func.vjp(lambda y: self.transform(y, X=_beside(x, y))[0], y)[:2]
-        return values, pull_back(torch.ones_like(values))[0].abs().log()
+        with torch.inference_mode(False):  # in which torch 2.11 would give a slope of zero
+            y, x = y.clone(), x.clone()
+            values, pull_back = torch.func.vjp(lambda y: self.transform(y, X=_beside(x, y))[0], y)[:2]
+            return values, pull_back(torch.ones_like(values))[0].abs().log()
 
     def variances_from_user(self, variances: Tensor, x: Tensor) -> Tensor:
         """Under a linear transform."""

@@ -23,8 +23,9 @@ def install(model: torch.nn.Module) -> dict[torch.nn.Module, Tensor]:
         if isinstance(kernel, kernels.Kernel):
             if stock_distance := type(kernel).covar_dist is kernels.Kernel.covar_dist:
                 kernel.covar_dist = _distance
-            stock_matern = stock_distance and type(kernel).forward is kernels.MaternKernel.forward
-            forward = types.MethodType(_matern, kernel) if stock_matern else kernel.forward
+            quicker = {kernels.MaternKernel.forward: _matern, kernels.LinearKernel.forward: _linear}
+            own = quicker.get(type(kernel).forward) if stock_distance else None
+            forward = types.MethodType(own, kernel) if own else kernel.forward
             kernel.forward = functools.partial(_dense_forward, forward, kernel, inputs)
     return inputs
 
@@ -121,6 +122,13 @@ def _matern(kernel: Any, x1: Tensor, x2: Tensor, diag: bool = False, **params: A
     if kernel.nu == 0.5:
         return decay
     return decay * ((distance if kernel.nu == 1.5 else distance.add(squared, alpha=1 / 3)) + 1)
+
+
+def _linear(kernel: Any, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Any:
+    """The stock linear kernel. A single variance multiplies last, which leaves the products of the inputs constant."""
+    if diag or params.get("last_dim_is_batch") or kernel.variance.shape[-1] > 1:
+        return kernels.LinearKernel.forward(kernel, x1, x2, diag, **params)
+    return kernel.variance * (x1 @ x2.mT)
 
 
 def _kronecker(left: Tensor, right: Tensor) -> Tensor:

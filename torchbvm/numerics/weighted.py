@@ -186,3 +186,10 @@ def resample(weights: Tensor, count: int, offset: float = 0.5) -> Tensor:
     levels = (torch.arange(count, dtype=weights.dtype, device=weights.device) + offset) / count
     cumulative = weights.cumsum(-1)
     return torch.searchsorted(cumulative, levels * cumulative[..., -1:])
+
+
+def standardised_columns(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Values (D, N, p) with zero mean and unit variance, and their standard deviations (D, 1, p)."""
+    centred = values - weighted_mean(values, weights)[:, None]
+    spread = weighted_mean(centred.square(), weights).sqrt()[:, None]
+    return centred / spread, spread

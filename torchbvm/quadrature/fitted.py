@@ -15,6 +15,7 @@ from torchbvm.model.live import checked_marginal, exact_settings, ready_copy, sc
 from torchbvm.model.outcomes import outcome_scale
 from torchbvm.model.substitutes import dense_covariance
 from torchbvm.numerics.conditioning import Conditioning
+from torchbvm.quadrature.embedding import PAIRED
 from torchbvm.quadrature.integral import Components, Integral
 from torchbvm.quadrature.measures import Measure
 from torchbvm.quadrature.model_means import ModelMeans
@@ -22,6 +23,7 @@ from torchbvm.quadrature.rules import Rule
 
 _COMPONENTS, _COSTLY_COMPONENTS = 128, 16
 _PROBES = 32
+_MARGIN, _MOST_BEYOND = 0.1, 0.1  # shares of the data's range, and of the measure
 
 
 @torch.no_grad()
@@ -113,6 +115,12 @@ class _Fitted:
         return Conditioning.of(dense_covariance(marginal)[seen][:, seen]), self._targets - marginal.loc[seen]
 
     def integral(self, parts: list[Components]) -> Integral:
-        return Integral(
-            self._nodes, self._offset + self._factor * self._targets, Components.joined(parts), jitter=self._jitter
-        )
+        values = self._offset + self._factor * self._targets
+        return Integral(self._nodes, values, Components.joined(parts), jitter=self._jitter, notes=self._notes())
+
+    def _notes(self) -> tuple[str, ...]:
+        points, (lower, upper) = self._measure.streams()[:PAIRED], self._nodes.aminmax(dim=0)
+        margin = _MARGIN * (upper - lower)
+        share = float(((points < lower - margin) | (points > upper + margin)).any(-1).double().mean())
+        note = f"{share:.0%} of the measure lies beyond the range of the data, where only the model's prior speaks."
+        return (f"{note} Add observations there before you rely on the error bar.",) if share > _MOST_BEYOND else ()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchbvm.errors import ArgumentError, require_count
+from torchbvm.inference.mle import MLE
 from torchbvm.inference.posterior import posterior_in
 from torchbvm.model.covariance import PrivateKernel
 from torchbvm.numerics.isolation import autograd_available
@@ -39,8 +40,8 @@ def integrate(
     """The integral against a probability measure, with an error bar.
 
     Args:
-        integrand: a function from points (m, d) to values (m,); a pair of nodes and exact values; a fitted ExactGP;
-            or a `Posterior` or `Report`, whose hyperparameters are then integrated out.
+        integrand: a function from points (m, d) to values (m,); a pair of nodes and exact values; a fitted ExactGP
+            or an `MLE`; or a `Posterior` or `Report`, whose hyperparameters are then integrated out.
         max_evals: for a function; by default 64, or 512 with a tolerance.
         tolerance: for a function: stop once the 95% interval is within this of the mean.
         start: for a function: nodes and values that are already known. They count towards ``max_evals``.
@@ -60,6 +61,7 @@ def integrate(
     if result := posterior_in(integrand):
         _refuse(for_function | for_values, "a posterior")
         return of_posterior(result, measure, seed)
+    integrand = integrand.to_model() if isinstance(integrand, MLE) else integrand
     if hasattr(integrand, "likelihood") and isinstance(integrand, torch.nn.Module):
         _refuse(for_function | for_values, "a fitted model")
         return of_model(integrand, measure)

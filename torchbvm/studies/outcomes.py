@@ -68,7 +68,7 @@ def _analysed(batch: Batch, method: Method | None, generator: torch.Generator, o
         if truth:
             values |= _robust(seen, points, trial.converged, truth)
         if trial.converged:
-            credible = _covers(seen.wald.posterior_ends, targets[rows])
+            credible = _covers(seen.credible, targets[rows])
             values |= {"posterior_mean": points.means[0], "wald_mass": seen.wald.mass, "credible_coverage": credible}
         for name, value in values.items():
             found[name][rows] = value
