@@ -232,7 +232,9 @@ def test_too_few_points_leave_the_verdict_undetermined():
     assert (report.verdict, found(report)) == ("undetermined", {"mass_unresolved": (MEAN,)})
 
 
-def test_a_maximum_that_only_the_sampler_finds_replaces_the_estimate():
+def test_a_maximum_that_only_the_sampler_finds_replaces_the_estimate(monkeypatch):
+    monkeypatch.setattr("torchbvm.inference.search._SURPRISING", math.inf)  # or the search would follow the prior too
+
     def with_a_well(level):
         return level.tanh() + 3 * (-(((level + 2.345) / 0.002) ** 2)).exp()
 

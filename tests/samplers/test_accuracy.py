@@ -44,7 +44,7 @@ def test_the_default_agrees_with_nuts_in_more_dimensions(name, prior):
     "method",
     [
         pytest.param(None, id="Importance"),
-        pytest.param(bvm.Grid(0.05), id="Grid"),
+        pytest.param(bvm.Grid(0.05), id="Grid", marks=pytest.mark.slow),
         pytest.param(bvm.NUTS(32, chains=4), id="NUTS", marks=pytest.mark.slow),
         pytest.param(bvm.HMC(32, chains=4), id="HMC", marks=pytest.mark.slow),
         pytest.param(bvm.BatchedHMC(32, 8, 8), id="BatchedHMC", marks=pytest.mark.slow),
