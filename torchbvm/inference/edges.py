@@ -1,7 +1,7 @@
-"""Posteriors that run into an edge of their range, and intervals that do not hang on where a default one lies.
+"""Posteriors that run into an edge of their range, and answers that do not hang on where a default one lies.
 
-A flat prior on a logarithm gives a plateau as much mass as its box is wide. If that is a variance of zero, the
-whole interval sinks towards it, and covers far too seldom.
+A flat prior on a logarithm gives a plateau as much mass as its box is wide. If that is a variance of zero, intervals
+for it and for the function sink towards it, and cover far too seldom.
 """
 
 from dataclasses import replace
@@ -36,12 +36,30 @@ def credible_interval(problem: Problem, points: WeightedPoints, level: float, va
     levels, x = points.points.new_tensor([1 - level, 1 + level]) / 2, _logarithms(problem, points)
     plain = points if values is None else replace(points, points=values)
     lower, upper = plain.quantile(levels).unbind(1)
-    crowded = crowded_edges(problem, points) & problem.priors.default & problem.live.parameters.positive
+    crowded = _arbitrary_edges(problem, points)
     for side, index in crowded.any(0).nonzero().tolist():
         log_tilt = _TILTS[side] * x[..., index] * crowded[:, side, index, None]
         ends = replace(plain, log_weights=points.log_weights[:1] + log_tilt).quantile(levels)
         lower, upper = lower.minimum(ends[:, 0]), upper.maximum(ends[:, 1])
     return torch.stack([lower, upper], 1)
+
+
+def for_prediction(problem: Problem, points: WeightedPoints) -> WeightedPoints:
+    """One posterior, under a default prior that fades towards any crowded edge at which a term of the kernel vanishes.
+
+    That takes a variance of zero, or lengthscales that are all infinite. An irrelevant input keeps its plateau.
+    """
+    scales, (at_lower, at_upper) = problem.scales, _arbitrary_edges(problem, points[None])[0]
+    beyond = _logarithms(problem, points[None])[0] - scales.search_space.from_natural(scales.typical)
+    log_tilt = _TILTS[0] * beyond[:, at_lower & scales.signal_variances].clamp_max(0).sum(1)
+    for span in scales.lengthscales:
+        if at_upper[span].all():
+            log_tilt = log_tilt + _TILTS[1] * beyond[:, span].amin(1).clamp_min(0)
+    return replace(points, log_weights=points.log_weights + log_tilt)
+
+
+def _arbitrary_edges(problem: Problem, points: WeightedPoints) -> Tensor:
+    return crowded_edges(problem, points) & problem.priors.default & problem.live.parameters.positive
 
 
 def _logarithms(problem: Problem, points: WeightedPoints) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchbvm.errors import ArgumentError, needing, require_count
 from torchbvm.inference.cascade import Attempt, posteriors, require_method
+from torchbvm.inference.edges import for_prediction
 from torchbvm.inference.stand_in import stand_ins, with_error
 from torchbvm.inference.warm_start import Start
 from torchbvm.model.batched import batched_model
@@ -112,14 +113,18 @@ class Posterior:
 
     @autograd_available()
     def components(self, count: int = COMPONENTS, strict: bool = True, seed: int = 0) -> Tensor:
-        """(count, p) equally likely natural values that together stand for it. REML's coefficients are among them."""
+        """(count, p) equally likely natural values that together stand for it in predictions.
+
+        REML's coefficients are among them. A default prior fades where a term of the kernel would vanish.
+        """
         require_count("components", count, 1, _MOST_COMPONENTS)
         if strict and not self.converged:
             raise ArgumentError(
                 f"This posterior failed its checks, so predictions from it may mislead: {self.reason}. Give its "
                 "parameters priors or allow more draws; or pass strict=False to use it as it is."
             )
-        theta, contrasts = self.sample(max(count, CANDIDATES), seed), self.problem.contrasts
+        faded = replace(self, points=for_prediction(self.problem, self.points))
+        theta, contrasts = faded.sample(max(count, CANDIDATES), seed), self.problem.contrasts
         sizes = [theta.shape[1], len(contrasts.names) if contrasts else 0]
         normal = torch.special.ndtri(fixed_points(len(theta), 1 + sizes[1], theta.device)[:, 1:])
         draws = torch.cat([theta, normal], 1)

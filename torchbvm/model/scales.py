@@ -46,6 +46,8 @@ class Scales:
         self._periodic: list[tuple[int, Tensor, int]] = []  # parameter, inputs, power of the period
         self._suggestions: dict[int, Tensor] = {}
         self.coefficients: Tensor  # the places (k,) of a linear mean's, once probed
+        self.signal_variances = torch.zeros_like(positive)  # or their roots, once probed
+        self.lengthscales: list[slice] = []  # the places of each kernel's
         for group in self._parameters.free_groups:
             self._from_inputs(group)
         self._respect_constraints()
@@ -118,6 +120,7 @@ class Scales:
         if attribute == "alpha" or (attribute == "lengthscale" and isinstance(owner, kernels.PeriodicKernel)):
             marks = [1e-3, 0.3, 1.0, 5.0, 1e3]  # pure numbers
         elif attribute == "lengthscale":
+            self.lengthscales.append(group.span)
             marks = [0.1 * gap.minimum(spacing), spacing, 0.25 * reach, 1.5 * reach, 1e3 * extent]
         elif attribute == "period_length":
             marks = [(2 * gap).minimum(spacing), 2 * spacing, 0.3 * extent, 0.5 * extent, 100 * extent]
@@ -235,6 +238,7 @@ class Scales:
         self._marks[:, span] = torch.where(found, marks, self._marks[:, span])
         self.step[span] = torch.where(found, step, self.step[span])
         self._known[span] |= found
+        self.signal_variances[span] |= found & ~is_noise & (rate > 0) & self._parameters.positive[span]
         self._respect_constraints()
 
     def _from_sensitivity(self, index: int) -> None:
