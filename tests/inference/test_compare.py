@@ -145,3 +145,11 @@ def test_a_prior_that_is_not_normalised_is_flagged():
 def test_bad_arguments(models, options, message):
     with pytest.raises(bvm.Error, match=message):
         compared(models(), **options)
+
+
+def test_a_result_that_a_model_carries_does_not_stand_for_the_model():
+    own = model("rough")
+    own.posterior = bvm.posterior(with_priors("smooth"), progress=False)
+    own.problem = own.posterior.problem
+    expected = bvm.mle(model("rough")).log_likelihood
+    assert bvm.diagnose(own, progress=False).mle.log_likelihood.item() == pytest.approx(expected.item())

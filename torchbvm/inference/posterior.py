@@ -192,7 +192,7 @@ def _start(earlier: Posterior, problem: Problem) -> Start:
 
 def posterior_in(given: Any) -> Posterior | None:
     """Itself, or the one that a result such as a `Report` holds."""
-    found = getattr(given, "posterior", given)
+    found = None if isinstance(given, torch.nn.Module) else getattr(given, "posterior", given)
     return found if isinstance(found, Posterior) else None
 
 

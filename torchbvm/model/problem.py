@@ -247,7 +247,7 @@ class Problem:
 
 def as_problem(given: Any) -> Problem:
     """Of a model, or of any result that holds its problem."""
-    found = getattr(given, "problem", given)
+    found = given if isinstance(given, torch.nn.Module) else getattr(given, "problem", given)
     return found if isinstance(found, Problem) else Problem(given)
 
 

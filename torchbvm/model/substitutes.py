@@ -128,7 +128,7 @@ def _linear(kernel: Any, x1: Tensor, x2: Tensor, diag: bool = False, **params: A
     """The stock linear kernel. A single variance multiplies last, which leaves the products of the inputs constant."""
     if diag or params.get("last_dim_is_batch") or kernel.variance.shape[-1] > 1:
         return kernels.LinearKernel.forward(kernel, x1, x2, diag, **params)
-    return kernel.variance * (x1 @ x2.mT)
+    return kernel.variance * (x1.double() @ x2.double().mT)
 
 
 def _kronecker(left: Tensor, right: Tensor) -> Tensor:

@@ -106,9 +106,8 @@ class Radial(Factor):
         least, greatest = (self.shape - power, self.shape) if self.matern else (self.shape, self.shape + power)
         nodes = gamma_nodes(least, greatest, device)
         log_sharpness = (nodes - math.log(self.shape)) * (-1 if self.matern else 1)
-        return log_sharpness.clamp(-250, 250).exp(), (
-            gamma_log_weights(nodes, self.shape) + power * log_sharpness
-        ).exp()
+        weights = (gamma_log_weights(nodes, self.shape) + power * log_sharpness).exp()
+        return log_sharpness.clamp(-250, 250).exp(), weights
 
 
 @dataclass(frozen=True)
