@@ -1,4 +1,4 @@
-"""Every public call, on a model and kernels that nothing was tuned to."""
+"""The public calls, one after another, on a model and kernels that nothing was tuned to."""
 
 import subprocess
 import sys

@@ -22,7 +22,7 @@ from torchbvm.model.vecchia import SAMPLE
 from torchbvm.numerics.bijections import LogWherePositive
 from torchbvm.numerics.compression import CANDIDATES, representatives
 from torchbvm.numerics.conditionals import Conditionals
-from torchbvm.numerics.isolation import new_generator
+from torchbvm.numerics.isolation import fixed_signs
 from torchbvm.numerics.maximiser import Slope
 from torchbvm.numerics.stacks import pick, select
 from torchbvm.numerics.weighted import WeightedPoints, resample
@@ -100,7 +100,7 @@ def _checks(points: WeightedPoints) -> tuple[Tensor, Tensor]:
 def with_error(points: WeightedPoints, error: float) -> WeightedPoints:
     """Their jackknife is shaken, so that it adds this error to the log evidence, and in deviations to every mean."""
     count, shape = len(points.log_weights) - 1, points.points.shape
-    signs = torch.randint(2, (count, 1 + shape[1]), generator=new_generator(0), device="cpu").to(points.points) * 2 - 1
+    signs = fixed_signs((count, 1 + shape[1]), points.points)
     tilts = signs[:, :1] + signs[:, 1:] @ points.standardised().T
     shaken = points.log_weights[1:] + error / math.sqrt(count - 1) * tilts
     return replace(points, log_weights=torch.cat([points.log_weights[:1], shaken]))

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from torchbvm.model.problem import Problem
+from torchbvm.numerics.stacks import own_or_shared
 
 
 def present(problem: Problem) -> Tensor:
@@ -14,7 +15,7 @@ def present(problem: Problem) -> Tensor:
 
 def positions(problem: Problem, data: Tensor) -> Tensor:
     """(B, b, n, d): the input of each observation in these data sets, or (1, ...) in all."""
-    inputs = problem.live.observations.positions(problem.designs[data] if len(problem.designs) > 1 else problem.designs)
+    inputs = problem.live.observations.positions(own_or_shared(problem.designs, data))
     return problem.contrasts.kept(inputs[0])[None] if problem.contrasts else inputs
 
 

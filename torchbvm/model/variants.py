@@ -10,7 +10,7 @@ from torchbvm.model.problem import Problem
 from torchbvm.model.scales import Scales
 from torchbvm.numerics.isolation import autograd_available
 from torchbvm.numerics.likelihood import Likelihood
-from torchbvm.numerics.stacks import select
+from torchbvm.numerics.stacks import own_or_shared, select
 
 
 def in_coordinates(problem: Problem, choice: Choice) -> Problem:
@@ -43,8 +43,7 @@ def with_likelihood(problem: Problem, likelihood: Likelihood, designs: Tensor | 
 
 def of_data_sets(problem: Problem, rows: Tensor) -> Problem:
     likelihood, memory = problem.natural_likelihood.select(rows), select(problem.memory, rows)
-    designs = problem.designs[rows] if len(problem.designs) > 1 else problem.designs
-    return problem.replaced(natural_likelihood=likelihood, designs=designs, memory=memory)
+    return problem.replaced(natural_likelihood=likelihood, designs=own_or_shared(problem.designs, rows), memory=memory)
 
 
 def scaled_to(problem: Problem, columns: Tensor) -> Problem:

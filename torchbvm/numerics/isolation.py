@@ -34,6 +34,11 @@ def new_generator(seed: int) -> torch.Generator:
     return torch.Generator().manual_seed(seed % 2**64)
 
 
+def fixed_signs(shape: tuple[int, ...], like: torch.Tensor) -> torch.Tensor:
+    """Random ±1, the same on every call."""
+    return torch.randint(2, shape, generator=new_generator(0), device="cpu").to(like) * 2 - 1
+
+
 def next_seed(generator: torch.Generator) -> int:
     return int(torch.randint(2**31, (), generator=generator, device="cpu"))
 

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from torchbvm.numerics.batching import Tensors, in_chunks
 from torchbvm.numerics.gaussian import Expansion, Gaussian, Moments, times_slope, trace_products
-from torchbvm.numerics.isolation import autograd_available, new_generator
+from torchbvm.numerics.isolation import autograd_available, fixed_signs
 from torchbvm.numerics.maximiser import Slope
-from torchbvm.numerics.stacks import over_points
+from torchbvm.numerics.stacks import over_points, own_or_shared
 
 _PROBES = 32  # random combinations of a root's columns, which stand for more than four times as many
 
@@ -110,7 +110,9 @@ class Likelihood:
 
         @torch.no_grad()
         def chunk(x: Tensor, data: Tensor) -> Expansion:
-            return self._gaussian(self.moments(x, data), data, overwrite=True).expansion(_of(directions, data))
+            return self._gaussian(self.moments(x, data), data, overwrite=True).expansion(
+                own_or_shared(directions, data)
+            )
 
         return self._chunked(chunk, x, data)
 
@@ -123,7 +125,7 @@ class Likelihood:
         It is the gradient of the value, plus the expansion's other parts under the weights that the function is given.
         """
         x = x.detach().clone().requires_grad_()
-        moments, directions = self.moments(x, data), _of(directions, data)
+        moments, directions = self.moments(x, data), own_or_shared(directions, data)
         gaussian = self._gaussian(Moments(moments.mean.detach(), moments.covariance.detach()), data, overwrite=True)
 
         def gradient(linear: Tensor, quadratic: Tensor) -> Tensor:
@@ -165,14 +167,14 @@ class Likelihood:
         observed, root = columns.tensor_split([self.replicates], -1)
         if root.shape[-1] <= 4 * _PROBES:
             return columns
-        signs = torch.randint(2, (root.shape[-1], _PROBES), generator=new_generator(0), device="cpu").to(root) * 2 - 1
+        signs = fixed_signs((root.shape[-1], _PROBES), root)
         return torch.cat([observed, root @ (signs / _PROBES**0.5)], -1)
 
     def _value(self, x: Tensor, data: Tensor, overwrite: bool = False) -> Tensor:
         return self._gaussian(self.moments(x, data), data, overwrite).log_density
 
     def _gaussian(self, moments: Moments, data: Tensor, overwrite: bool = False) -> Gaussian:
-        return Gaussian(moments, _of(self.columns, data), self.replicates, overwrite)
+        return Gaussian(moments, own_or_shared(self.columns, data), self.replicates, overwrite)
 
     @autograd_available()
     def _first_order(self, x: Tensor, data: Tensor) -> tuple[Gaussian, Moments, Tensor]:
@@ -224,11 +226,6 @@ class Likelihood:
             return in_chunks(function, x, data, entries=copies * self.entries, threads=threads)
 
         return over_points(flat, x, self.data_sets.expand(len(x)) if data is None else data)
-
-
-def _of(values: Tensor, data: Tensor) -> Tensor:
-    """Each point's own, or the only one for all."""
-    return values if len(values) == 1 else values[data]
 
 
 def _symmetric_product(matrices: Tensor, columns: Tensor) -> Tensor:

@@ -35,6 +35,11 @@ def select[Record](record: Record, rows: Rows) -> Record:
     return mapped(lambda tensor: tensor[rows], record)
 
 
+def own_or_shared(values: Tensor, data: Tensor) -> Tensor:
+    """Those of these data sets, or the only one, which serves them all."""
+    return values if len(values) == 1 else values[data]
+
+
 def joined[Record](*records: Record) -> Record:
     """Along the second axis."""
     return mapped(lambda *tensors: torch.cat(tensors, 1), *records)
